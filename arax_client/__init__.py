@@ -1,0 +1,69 @@
+"""What applications import: buffers, queues, kernels and tasks, and the wire protocol under them.
+
+Imports only NumPy, msgspec and pyzmq, never the server or a device library.
+"""
+
+from arax_client.arguments import LocalMemory
+from arax_client.buffer import Buffer
+from arax_client.connection import Connection, connect, status, synchronize
+from arax_client.creation import (
+    arange,
+    asarray,
+    asnumpy,
+    empty,
+    empty_like,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
+from arax_client.errors import (
+    AraxError,
+    Cancelled,
+    CompileError,
+    DataLost,
+    KernelError,
+    OutOfMemory,
+    ServerUnavailable,
+    UsageError,
+)
+from arax_client.graph import Graph
+from arax_client.kernels import InstalledKernel, OpenCLKernel, kernel
+from arax_client.queues import Queue
+from arax_client.task import Task
+
+__all__ = [
+    "AraxError",
+    "Buffer",
+    "Cancelled",
+    "CompileError",
+    "Connection",
+    "DataLost",
+    "Graph",
+    "InstalledKernel",
+    "KernelError",
+    "LocalMemory",
+    "OpenCLKernel",
+    "OutOfMemory",
+    "Queue",
+    "ServerUnavailable",
+    "Task",
+    "UsageError",
+    "arange",
+    "asarray",
+    "asnumpy",
+    "connect",
+    "empty",
+    "empty_like",
+    "full",
+    "full_like",
+    "kernel",
+    "ones",
+    "ones_like",
+    "status",
+    "synchronize",
+    "zeros",
+    "zeros_like",
+]

@@ -1,0 +1,185 @@
+"""The bytes behind a buffer and its views, and how the host reaches them."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arax_client import protocol
+from arax_client.errors import AraxError, OutOfMemory, ServerUnavailable, UsageError
+from arax_client.link import Handle, Link
+from arax_client.signature import Layout
+
+Bytes = NDArray[np.uint8]
+Shaper = Callable[[Bytes], NDArray[Any]]
+
+INLINE_BYTES = 4096  # up to here a message is quicker than mapping
+_MOST_VIEWS = 1024
+_addresses = threading.Lock()
+_first_free_address = 1 << 44
+
+
+def _new_address(nbytes: int) -> int:
+    global _first_free_address
+    with _addresses:
+        address = _first_free_address
+        _first_free_address += (nbytes + 1023) // 512 * 512
+    return address
+
+
+class _Window:
+    """The base of a mapped array. While any array refers to it, the server keeps the memory as it is."""
+
+    def __init__(self, memory: Bytes, handle: Handle) -> None:
+        self.__array_interface__ = memory.__array_interface__
+        self._kept = (memory, handle)
+
+
+class _Mapping:
+    def __init__(self, hold: contextlib.AbstractContextManager[Bytes], writable: bool) -> None:
+        self.ending = contextlib.ExitStack()
+        self.memory = self.ending.enter_context(hold)
+        self.writable = writable
+        self.users = 0
+
+
+class Allocation:
+    __slots__ = ("address", "captured", "handle", "id", "link", "mapping", "nbytes", "usable_by", "views")
+
+    def __init__(self, link: Link, layout: Layout, pattern: bytes) -> None:
+        self.nbytes = layout.nbytes
+        if self.nbytes > link.welcome.max_buffer_bytes:
+            raise OutOfMemory(
+                f"a buffer of {self.nbytes:,} bytes is larger than any memory of the server "
+                f"({link.welcome.max_buffer_bytes:,} bytes)"
+            )
+        self.link = link
+        self.id = link.new_id()
+        link.send(protocol.Alloc(self.id, *layout, pattern))
+        self.handle: Handle | None = Handle(link, self.id)
+        self.usable_by: Link | None = link  # None while mapped, and once freed
+        self.mapping: _Mapping | None = None
+        self.captured = False
+        self.address = 0
+        self.views: dict[tuple[int, Layout], Handle] = {}
+
+    def logical_address(self) -> int:
+        self.address = self.address or _new_address(self.nbytes)
+        return self.address
+
+    def view(self, offset: int, layout: Layout) -> Handle:
+        handle = self.views.get((offset, layout))
+        if handle is None:
+            if len(self.views) >= _MOST_VIEWS:
+                self.views.clear()
+            number = self.link.new_id()
+            self.link.send(protocol.View(number, self.id, offset, *layout))
+            handle = self.views[offset, layout] = Handle(self.link, number)
+        return handle
+
+    def free(self) -> None:
+        self.usable_by = self.handle = None
+        self.views.clear()
+
+    def refusal(self, link: Link, what: str) -> AraxError:
+        """Why a task on `link` cannot use this."""
+        if self.link.closed:
+            return UsageError(f"{what}: {self.link.closed}")
+        if self.link is not link:
+            return UsageError(f"{what} belongs to another connection")
+        if self.handle is None:
+            return UsageError(f"{what} has been freed")
+        return UsageError(f"{what} is mapped: leave its `with buffer.map()` block first")
+
+    def check_host_access(self) -> Handle:
+        if self.link.closed:
+            raise ServerUnavailable(self.link.closed)
+        if self.handle is None:
+            raise UsageError("the buffer has been freed")
+        if self.captured:
+            raise UsageError("get, set and map cannot be captured, and a captured task uses this buffer")
+        return self.handle
+
+    def read(self, offset: int, out: NDArray[Any], like: Shaper) -> None:
+        """Fills `out` from the array that `like(bytes)` makes of the memory at `offset`."""
+        self.check_host_access()
+        if self.mapping is None and (out.nbytes <= INLINE_BYTES or not self.link.shares_memory):
+            np.copyto(out, like(self._read_messages(offset, out.nbytes)))
+            return
+        with self.mapped("read") as memory:
+            np.copyto(out, like(memory[offset : offset + out.nbytes]))
+
+    def write(self, offset: int, nbytes: int, source: NDArray[Any], like: Shaper) -> None:
+        """Copies `source`, cast and broadcast, into the array that `like` makes of the memory."""
+        self.check_host_access()
+        if self.mapping is None and (nbytes <= INLINE_BYTES or not self.link.shares_memory):
+            staged = np.empty(nbytes, np.uint8)
+            np.copyto(like(staged), source, casting="unsafe")
+            self._write_messages(offset, staged)
+            return
+        with self.mapped("write" if nbytes == self.nbytes else "update") as memory:
+            np.copyto(like(memory[offset : offset + nbytes]), source, casting="unsafe")
+
+    def _read_messages(self, offset: int, nbytes: int) -> Bytes:
+        step = protocol.MAX_TRANSFER_BYTES
+        data = bytearray()
+        for start in range(0, max(nbytes, 1), step):
+            data += self.link.ask(protocol.Read(0, self.id, offset + start, min(step, nbytes - start)))
+        return np.frombuffer(data, np.uint8)
+
+    def _write_messages(self, offset: int, data: Bytes) -> None:
+        step = protocol.MAX_TRANSFER_BYTES
+        for start in range(0, max(data.size, 1), step):
+            discard = start == 0 and data.size == self.nbytes
+            piece = data[start : start + step].tobytes()
+            task = self.link.submit(protocol.Write(0, self.id, offset + start, piece, discard))
+            if len(piece) > INLINE_BYTES:
+                task.wait()
+
+    @contextlib.contextmanager
+    def mapped(self, mode: protocol.MapMode, exclusive: bool = False) -> Iterator[Bytes]:
+        """All the bytes. While an `exclusive` mapping lasts, tasks are refused and host access shares it."""
+        self.check_host_access()
+        mapping = self.mapping
+        if mapping is None:
+            mapping = _Mapping(self._hold(mode), mode != "read")
+            if exclusive:
+                self.mapping, self.usable_by = mapping, None
+        elif mode != "read" and not mapping.writable:
+            raise UsageError("the buffer is mapped read-only: leave its `with buffer.map()` block first")
+        mapping.users += 1
+        try:
+            yield mapping.memory
+        finally:
+            mapping.users -= 1
+            if not mapping.users:
+                if self.mapping is mapping:
+                    self.mapping, self.usable_by = None, self.handle and self.link
+                mapping.ending.close()
+
+    @contextlib.contextmanager
+    def _hold(self, mode: protocol.MapMode) -> Iterator[Bytes]:
+        link, handle = self.link, self.check_host_access()
+        if not link.shares_memory:
+            copy = self._read_messages(0, self.nbytes)
+            yield copy
+            if mode != "read":
+                self._write_messages(0, copy)
+            return
+        request = protocol.Map(0, self.id, mode)
+        granted = False
+        try:
+            arena, offset = link.ask(request)
+            memory = np.frombuffer(link.arena(arena), np.uint8, self.nbytes, offset)
+            granted = True
+            yield np.asarray(_Window(memory, handle))
+        finally:
+            if request.id and not link.closed:
+                link.send(protocol.Unmap(request.id, granted and mode != "read"))
+        if link.closed and mode == "write":
+            raise ServerUnavailable(link.closed)

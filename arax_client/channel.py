@@ -1,0 +1,124 @@
+"""The client's end of a carrier, and the shared-memory one."""
+
+import mmap
+import os
+import select
+import socket
+from collections.abc import Sized
+from time import perf_counter
+from typing import Protocol
+
+import msgspec
+
+from arax_client import ring
+from arax_client.address import LOCAL_SUFFIX
+from arax_client.protocol import Reply
+from arax_client.spin import SPIN_SECONDS, YIELD_AFTER_SECONDS, SpinHistory
+
+GREETING_SECONDS = 60.0  # the server is there by then, but may still be opening its devices
+
+decode_reply = msgspec.msgpack.Decoder(Reply).decode
+_decode_replies = msgspec.msgpack.Decoder(list[Reply]).decode
+
+
+class Channel(Protocol):
+    """One thread at a time may send, and one may receive."""
+
+    @property
+    def backlog(self) -> Sized: ...
+
+    def send(self, message: bytes) -> bool:
+        """Never blocks. False means that the message is in the backlog."""
+
+    def flush(self) -> bool:
+        """Sends what it can of the backlog. True once that is empty."""
+
+    def receive(self, timeout: float | None) -> list[Reply]:
+        """The replies so far, again and again until `consume`. Raises EOFError once the server is gone."""
+
+    def consume(self) -> None: ...
+
+    def close(self) -> None:
+        """Ends the connection, and wakes a thread that is in `receive`."""
+
+    def abandon(self) -> None:
+        """Lets go in a forked child, leaving the parent's connection as it is."""
+
+
+def dial(path: str) -> socket.socket:
+    sock = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        sock.connect(path + LOCAL_SUFFIX)
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+class RingChannel(ring.Rings):
+    def __init__(self, sock: socket.socket, descriptor: int) -> None:
+        super().__init__(mmap.mmap(descriptor, ring.SIZE), sock, server=False)
+        os.close(descriptor)
+        self._arenas: dict[int, mmap.mmap] = {}
+        self._spins = SpinHistory()
+        self._poller = select.poll()
+        self._poller.register(sock, select.POLLIN)
+
+    def receive(self, timeout: float | None) -> list[Reply]:
+        connected = self.has_input() or self._held_count or self._await_input(timeout)
+        batch = self.peek()
+        if batch:
+            return _decode_replies(batch)
+        if not connected:
+            raise EOFError
+        return []
+
+    def _await_input(self, timeout: float | None) -> bool:
+        if timeout != 0 and not self.backlog and self._spins.should_spin():
+            start = perf_counter()
+            while (spent := perf_counter() - start) < SPIN_SECONDS:
+                if self.has_input():
+                    self._spins.hit()
+                    return True
+                if spent > YIELD_AFTER_SECONDS:
+                    os.sched_yield()
+            self._spins.miss()
+        try:
+            if timeout != 0 and not self.announce_sleep():
+                return True
+            ready = self._poller.poll(None if timeout is None else min(timeout, 1e6) * 1e3)
+        finally:
+            self.announce_awake()
+        return not ready or self.read_socket()
+
+    def arena(self, number: int) -> mmap.mmap:
+        """The server sends an arena's descriptor before the first answer that names it."""
+        while number not in self._arenas:
+            if number in self.descriptors:
+                self._arenas[number] = mmap.mmap(self.descriptors[number], 0)
+                os.close(self.descriptors.pop(number))
+            elif not self.read_socket():
+                raise EOFError
+        return self._arenas[number]
+
+    def close(self) -> None:
+        if self.socket.fileno() >= 0:
+            self.socket.shutdown(socket.SHUT_RDWR)
+        self.abandon()
+
+    def abandon(self) -> None:
+        self.socket.close()
+        self._arenas.clear()  # an array that the program kept holds its own arena
+        while self.descriptors:
+            os.close(self.descriptors.popitem()[1])
+
+
+def greet(sock: socket.socket, hello: bytes) -> tuple[RingChannel | None, Reply]:
+    """A refusal comes without a channel."""
+    sock.settimeout(GREETING_SECONDS)
+    sock.send(hello, socket.MSG_NOSIGNAL)
+    reply, descriptors = ring.receive_packet(sock)
+    if not reply:
+        raise ConnectionResetError("the server closed the connection")
+    sock.settimeout(None)
+    return RingChannel(sock, descriptors[0]) if descriptors else None, decode_reply(reply)

@@ -1,0 +1,246 @@
+"""One connection's traffic: sends requests, reads replies, and lets any number of threads wait for them."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from arax_client.channel import Channel, RingChannel
+from arax_client.errors import AraxError, ServerUnavailable
+from arax_client.failures import Failures
+from arax_client.protocol import Answer, Done, Drop, Failed, Message, Reply, Welcome, encode
+from arax_client.task import Task
+
+if TYPE_CHECKING:
+    import mmap
+
+    from arax_client.queues import Queue
+
+_COLLECT_EVERY = 512
+
+
+class Link:
+    def __init__(self, address: str, channel: Channel, welcome: Welcome) -> None:
+        self.address = address
+        self.welcome = welcome
+        self.shares_memory = isinstance(channel, RingChannel)
+        self.closed = ""  # why, once it is
+        self.pending: dict[int, Task] = {}
+        self.failures = Failures()
+        self.new_id = itertools.count(1).__next__
+        self.kernels: dict[object, Any] = {}  # loaded ones, by what they were made from
+        self.callbacks: dict[int, list[Callable[[], None]]] = {}  # these three serve awaiting.py
+        self.awaited = threading.Event()
+        self.listener = threading.Lock()
+        self._channel = channel
+        self._collect_at = _COLLECT_EVERY
+        self._garbage: deque[int] = deque()
+        self._sending = threading.Lock()  # never held while waiting
+        self._reading = threading.RLock()
+        self._replied = threading.Condition()
+        self._followers = 0
+
+    def submit(self, message: Message, queue: Queue | None = None) -> Task:
+        """Gives a request its id and sends it. Blocks only while the server is too far behind."""
+        if len(self.pending) >= self._collect_at:
+            self.throttle(self.welcome.window)
+        with self._sending:
+            if self.closed:
+                raise ServerUnavailable(self.closed)
+            message.id = number = self.new_id()
+            task = Task(self, number, queue)
+            data = encode(message)
+            self.pending[number] = task
+            try:
+                sent = self._channel.send(data)
+            except BaseException:
+                del self.pending[number]  # interrupted: it may not have left, so nobody may wait for it
+                raise
+            if queue is not None:
+                queue._last_task = number
+        if not sent or self._garbage:
+            self.wait_until(self._flush)
+        return task
+
+    def send(self, message: Message) -> None:
+        """Sends a request that gets no reply."""
+        with self._sending:
+            if self.closed:
+                raise ServerUnavailable(self.closed)
+            sent = self._channel.send(encode(message))
+        if not sent or self._garbage:
+            self.wait_until(self._flush)
+
+    def ask(self, message: Message) -> Any:
+        task = self.submit(message)
+        task.wait()
+        return task._value
+
+    def drop(self, number: int) -> None:
+        """Safe in a destructor, which may run in the middle of a send."""
+        if not self.closed:
+            self._garbage.append(number)
+            if not self._sending.locked():
+                self._flush()
+
+    def throttle(self, most: int) -> None:
+        """Reads the replies so far, and waits if `most` requests are still unanswered."""
+        if not self.wait_until(lambda: not self.pending, 0) and len(self.pending) >= most:
+            self.wait_until(lambda: len(self.pending) <= most * 3 // 4)
+        self._collect_at = min(len(self.pending) + _COLLECT_EVERY, self.welcome.window)
+
+    def _flush(self) -> bool:
+        with self._sending:
+            if self.closed:
+                return True
+            while self._garbage:
+                self._channel.send(encode(Drop(self._garbage.popleft())))
+            return self._channel.flush()
+
+    def wait_until(self, ready: Callable[[], bool], timeout: float | None = None) -> bool:
+        """One waiting thread reads replies for all; the others follow it."""
+        deadline = None if timeout is None else monotonic() + timeout
+        left = None if timeout is None else max(timeout, 0)
+        while not ready() and not self.closed:
+            if self._garbage or self._channel.backlog:
+                self._flush()
+            leader = True  # so that an interrupt right after acquiring still releases
+            try:
+                leader = self._reading.acquire(False)
+                if not leader:
+                    self._follow(ready, left)
+                elif not ready():
+                    self._receive(left)
+            finally:
+                if leader:
+                    try:
+                        self._reading.release()
+                    except RuntimeError:
+                        pass
+                    finally:
+                        if self._followers:
+                            self._wake_followers()
+            if deadline is not None and (left := deadline - monotonic()) <= 0:
+                break
+        return ready()
+
+    def _follow(self, ready: Callable[[], bool], timeout: float | None) -> None:
+        with self._replied:
+            self._followers += 1
+            try:
+                if self._reading.acquire(False):
+                    self._reading.release()
+                    self._replied.notify_all()
+                elif not ready() and not self.closed:
+                    self._replied.wait(timeout and min(timeout, threading.TIMEOUT_MAX))
+            finally:
+                self._followers -= 1
+
+    def _wake_followers(self) -> None:
+        with self._replied:
+            self._replied.notify_all()
+
+    def _receive(self, timeout: float | None) -> None:
+        try:
+            replies = self._channel.receive(timeout)
+        except EOFError:
+            self.close(f"the server at {self.address} has gone")
+            return
+        # After an interrupt the same replies come again, so applying one twice must be harmless.
+        for reply in replies:
+            self._apply(reply)
+        self._channel.consume()
+
+    def _apply(self, reply: Reply) -> None:
+        pending = self.pending
+        if type(reply) is Done:
+            device = reply.device
+            for number, seconds in zip(reply.tasks, reply.seconds):  # noqa: B905  # a keyword is slow
+                if (task := pending.get(number)) is not None:
+                    task.device = device
+                    task.elapsed = seconds
+                    task._finished = True
+                    del pending[number]
+            if self.callbacks:
+                self._call_back(reply.tasks)
+        elif isinstance(reply, Answer | Failed):
+            task = pending.get(reply.id)
+            if isinstance(reply, Failed):
+                if reply.kind == "unavailable":
+                    self.close(reply.message)
+                    return
+                self.failures.add(reply, task._queue._id if task and task._queue else None)
+            if task is not None:
+                if isinstance(reply, Failed):
+                    task._failure = reply
+                else:
+                    task._value = reply.value
+                task._finished = True
+                del pending[reply.id]
+            if self.callbacks:
+                self._call_back([reply.id])
+
+    def _call_back(self, numbers: list[int]) -> None:
+        for number in numbers:
+            for callback in self.callbacks.pop(number, ()):
+                callback()
+
+    def see(self, failure: Failed) -> AraxError:
+        return self.failures.see(failure, self.new_id())
+
+    def synchronize(self, tasks: list[Task], queue: int | None = None) -> None:
+        for task in reversed(tasks):
+            if not task._finished:
+                self.wait_until(task._is_finished)
+        if error := self.failures.take_unseen(self.new_id(), queue):
+            raise error
+        if self.closed:
+            raise ServerUnavailable(self.closed)
+
+    def arena(self, number: int) -> mmap.mmap:
+        assert isinstance(self._channel, RingChannel)
+        try:
+            return self._channel.arena(number)
+        except EOFError:
+            raise ServerUnavailable(self.closed or f"the server at {self.address} has gone") from None
+
+    def close(self, reason: str) -> None:
+        with self._sending:
+            if self.closed:
+                return
+            self._fail_pending(reason)
+            self._channel.close()
+        self._call_back(list(self.callbacks))
+        self._wake_followers()
+
+    def abandon(self, reason: str) -> None:
+        """In a forked child, where another thread's locks stay locked for ever."""
+        self._sending = threading.Lock()
+        self.failures = Failures()
+        self._fail_pending(reason)
+        self._channel.abandon()
+
+    def _fail_pending(self, reason: str) -> None:
+        failure = Failed(0, "unavailable", reason, 0)
+        for task in list(self.pending.values()):
+            task._failure = failure
+            task._finished = True
+        self.pending = {}
+        self.closed = reason
+
+
+class Handle:
+    """An id on the server, which is freed when this is collected."""
+
+    __slots__ = ("id", "link")
+
+    def __init__(self, link: Link, number: int) -> None:
+        self.link = link
+        self.id = number
+
+    def __del__(self) -> None:
+        self.link.drop(self.id)

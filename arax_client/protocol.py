@@ -1,0 +1,184 @@
+"""The messages between client and server. docs/protocol.md is their reference.
+
+Each is a MessagePack array: its lower-case name, then its fields in order. The client picks every id.
+"""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+VERSION = 1
+
+MAX_MESSAGE_BYTES = 32 << 20
+MAX_TRANSFER_BYTES = 8 << 20  # in one Read or Write
+MAX_GRAPH_STEPS = 65_536
+MAX_DIMENSIONS = 64
+
+Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
+Priority = Annotated[int, msgspec.Meta(ge=-(1 << 31), lt=1 << 31)]
+Name = Annotated[str, msgspec.Meta(max_length=256)]
+ElementType = Annotated[str, msgspec.Meta(pattern=r"\A(b1|[iu][1248]|f[248]|c8|c16|V[1-9][0-9]{0,7})\Z")]
+Shape = Annotated[tuple[Count, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
+MapMode = Literal["read", "update", "write"]
+
+
+class Message(msgspec.Struct, array_like=True, gc=False, tag=str.lower):
+    id: Count
+
+
+class Hello(Message):
+    """Opens a connection. Answered by Welcome."""
+
+    version: int
+    name: Name = ""
+    priority: Priority = 0
+
+
+class Alloc(Message):
+    """Makes a buffer that holds `pattern` repeated, or zeros. Its id also names a view of all of it."""
+
+    dtype: ElementType
+    shape: Shape
+    fortran: bool = False
+    pattern: bytes = b""
+
+
+class View(Message):
+    """Names a contiguous, typed part of a buffer, for use as a kernel argument."""
+
+    buffer: Count
+    offset: Count
+    dtype: ElementType
+    shape: Shape
+    fortran: bool = False
+
+
+class Queue(Message):
+    """Makes a queue. Queue 0 exists from the start."""
+
+    priority: Priority | None = None
+    device: Name | None = None
+    kind: Name | None = None
+
+
+class Load(Message):
+    """Finds an installed kernel, or builds one from OpenCL C. Answered with its signature."""
+
+    name: Name
+    source: str | None = None
+    options: tuple[str, ...] = ()
+
+
+class Launch(Message):
+    """A task. `views` fills the buffer parameters (0 is a null pointer) and `scalars` the others.
+
+    `geometry` is for kernels built from source: grid (3), block (3), then each local argument's size.
+    """
+
+    queue: Count
+    kernel: Count
+    views: tuple[Count, ...] = ()
+    scalars: bytes = b""
+    geometry: tuple[Count, ...] = ()
+
+
+class Record(Message):
+    """Makes a graph. The steps' own ids and queues are ignored."""
+
+    steps: Annotated[list[Launch], msgspec.Meta(max_length=MAX_GRAPH_STEPS)]
+
+
+class Replay(Message):
+    """A task that runs every step of a graph."""
+
+    queue: Count
+    graph: Count
+
+
+class Cancel(Message):
+    """Answered with whether the task was stopped before it reached a device."""
+
+    queue: Count
+    task: Count
+
+
+class Write(Message):
+    buffer: Count
+    offset: Count
+    data: Annotated[bytes, msgspec.Meta(max_length=MAX_TRANSFER_BYTES)]
+    # A promise that the following Writes replace the rest of the buffer, so its old contents are not needed.
+    discard: bool = False
+
+
+class Read(Message):
+    buffer: Count
+    offset: Count
+    nbytes: Annotated[int, msgspec.Meta(ge=0, le=MAX_TRANSFER_BYTES)]
+
+
+class Map(Message):
+    """Holds a buffer in shared memory until Unmap. Answered with [arena, offset]."""
+
+    buffer: Count
+    mode: MapMode
+
+
+class Unmap(Message):
+    """Ends, or withdraws, the Map with the same id."""
+
+    wrote: bool
+
+
+class Drop(Message):
+    """Frees whatever has this id, once the tasks that use it are done."""
+
+
+class Locate(Message):
+    buffer: Count
+
+
+class Status(Message):
+    pass
+
+
+class Bye(Message):
+    pass
+
+
+class DeviceName(msgspec.Struct, array_like=True):
+    name: str
+    kind: str
+
+
+class Welcome(Message):
+    version: int
+    window: int  # how many requests may be unanswered
+    max_buffer_bytes: int
+    devices: list[DeviceName]
+
+
+class Answer(Message):
+    value: Any = None
+
+
+class Failed(Message):
+    """`origin` is the request that first went wrong: this one, or one whose output it needed."""
+
+    kind: str
+    message: str
+    origin: int
+
+
+class Done(msgspec.Struct, array_like=True, gc=False, tag="done"):
+    tasks: list[int]
+    seconds: list[float]
+    device: str
+
+
+Request = (
+    Hello | Alloc | View | Queue | Load | Launch | Record | Replay | Cancel
+    | Write | Read | Map | Unmap | Drop | Locate | Status | Bye
+)  # fmt: skip
+Reply = Welcome | Answer | Failed | Done
+
+encode = msgspec.msgpack.Encoder().encode

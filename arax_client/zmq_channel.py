@@ -1,0 +1,91 @@
+"""The client's end of the ZeroMQ carrier, which needs no shared memory."""
+
+import os
+import select
+import threading
+import time
+import weakref
+from collections import deque
+
+import zmq
+
+from arax_client.channel import GREETING_SECONDS, decode_reply
+from arax_client.protocol import Bye, Reply, encode
+
+
+class ZmqChannel:
+    def __init__(self, path: str) -> None:
+        self.backlog: deque[bytes] = deque()
+        self._held: list[Reply] = []
+        self._lock = threading.RLock()  # a ZeroMQ socket serves one thread at a time
+        self._context = zmq.Context()
+        self._socket = self._context.socket(zmq.DEALER)
+        self._socket.reconnect_ivl = -1
+        self._monitor = self._socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CLOSED)
+        self._socket.connect(f"ipc://{path}")
+        self._nudge = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+        weakref.finalize(self, os.close, self._nudge).atexit = False
+        self._poller = select.poll()
+        for descriptor in (self._socket.fileno(), self._monitor.fileno(), self._nudge):
+            self._poller.register(descriptor, select.POLLIN)
+
+    def send(self, message: bytes) -> bool:
+        self.backlog.append(message)
+        return self.flush()
+
+    def flush(self) -> bool:
+        with self._lock:
+            if self._socket.closed or not self.backlog:
+                return True
+            while self.backlog and self._socket.poll(0, zmq.POLLOUT):
+                self._socket.send(self.backlog.popleft())
+            # Sending swallows the edge on ZeroMQ's descriptor that a receiving thread waits for.
+            if self._socket.poll(0):
+                os.eventfd_write(self._nudge, 1)
+            return not self.backlog
+
+    def receive(self, timeout: float | None) -> list[Reply]:
+        if not self._collect() and timeout != 0:
+            ready = self._poller.poll(None if timeout is None else min(timeout, 1e6) * 1e3)
+            if any(descriptor == self._nudge for descriptor, _ in ready):
+                os.eventfd_read(self._nudge)
+            self._collect()
+        return self._held
+
+    def _collect(self) -> bool:
+        with self._lock:
+            if self._socket.closed:
+                raise EOFError
+            while self._socket.poll(0):
+                self._held.append(decode_reply(self._socket.recv()))
+            if not self._held and self._monitor.poll(0):
+                raise EOFError
+            return bool(self._held or (self.backlog and self._socket.poll(0, zmq.POLLOUT)))
+
+    def consume(self) -> None:
+        self._held = []
+
+    def close(self) -> None:
+        with self._lock:
+            if not self._socket.closed:
+                self.send(encode(Bye(0)))
+                os.eventfd_write(self._nudge, 1)
+                self._context.destroy(linger=0 if self._monitor.poll(0) else 500)
+
+    def abandon(self) -> None:
+        pass  # pyzmq leaves a parent's sockets alone
+
+
+def greet(path: str, hello: bytes) -> tuple[ZmqChannel, Reply]:
+    channel = ZmqChannel(path)
+    deadline = time.monotonic() + GREETING_SECONDS
+    try:
+        channel.send(hello)
+        while not (replies := channel.receive(max(deadline - time.monotonic(), 0))):
+            if time.monotonic() > deadline:
+                raise TimeoutError("timed out")
+    except BaseException:
+        channel.close()
+        raise
+    channel.consume()
+    return channel, replies[0]
