@@ -1,0 +1,5 @@
+import sys
+
+from arax_cli.main import main
+
+sys.exit(main())

@@ -1,0 +1,140 @@
+"""The interface that every backend implements."""
+
+from __future__ import annotations
+
+import importlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arax_client.signature import Layout, Signature
+from arax_server.devices.commands import DeviceInfo, Function, Scalar, Source
+from arax_server.registry.folders import read_file
+from arax_server.registry.steps import Step
+
+Bytes = NDArray[np.uint8]
+Launcher = Callable[..., Any]  # private to the backend that made it
+Outcome = tuple[list[float], dict[int, str]]  # each launch's seconds; errors by position
+
+
+class Window(NamedTuple):
+    """A buffer argument. `memory` is one of the backend's blocks, or an arena if it computes in place."""
+
+    memory: Any
+    offset: int
+    layout: Layout
+    written: bool
+
+
+Operands = Sequence[Window | Scalar | None]
+
+
+class DeviceFault(Exception):
+    """The device can do nothing more in this process."""
+
+
+class Backend(ABC):
+    """`prepare`, `record`, `marker` and `start` run on the loop's thread, and must not wait for the device.
+
+    The others block, on any thread. Running out of memory raises MemoryError.
+    """
+
+    # Whether a wait for brief work can be held up by long work on another lane.
+    lanes_contend = True
+
+    def __init__(self, info: DeviceInfo) -> None:
+        self.info = info
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any: ...
+
+    @abstractmethod
+    def zero(self, block: Any, nbytes: int) -> None: ...
+
+    @abstractmethod
+    def upload(self, block: Any, host: Bytes) -> None: ...
+
+    @abstractmethod
+    def download(self, block: Any, host: Bytes) -> None: ...
+
+    @abstractmethod
+    def copy(self, block: Any, source: Any, nbytes: int) -> None:
+        """`source` is a block of any device of this kind in this process."""
+
+    @abstractmethod
+    def load(self, code: Source | Function) -> tuple[Any, Signature | None]:
+        """A program, and the signature that `code.describe` asks for."""
+
+    @abstractmethod
+    def prepare(self, program: Any, steps: Sequence[Step], operands: Operands) -> Launcher: ...
+
+    @abstractmethod
+    def record(self, launchers: list[Launcher], scalars: list[bytes]) -> Launcher: ...
+
+    @abstractmethod
+    def start(self, lane: int, launchers: list[Launcher], scalars: list[bytes]) -> Callable[[], Outcome]:
+        """Issues the launches. The result waits for them; a lane's results are called in order."""
+
+    def marker(self, word: Bytes) -> Launcher | None:
+        """A launcher that stores its 8 bytes of scalars in `word`, where the device can."""
+        return None
+
+    def fill(self, block: Any, nbytes: int, pattern: bytes) -> None:
+        if any(pattern):
+            host = np.empty(nbytes, np.uint8)
+            spread(host, pattern)
+            self.upload(block, host)
+        else:
+            self.zero(block, nbytes)
+
+
+def open_backend(info: DeviceInfo) -> Backend:
+    backend: Backend = importlib.import_module(f"arax_server.devices.{info.kind}").open_device(info)
+    return backend
+
+
+def spread(host: Bytes, pattern: bytes) -> None:
+    if not any(pattern):
+        host.fill(0)
+        return
+    row = np.frombuffer(pattern * max(4096 // len(pattern), 1), np.uint8)
+    whole = host.size - host.size % row.size
+    host[:whole].reshape(-1, row.size)[...] = row
+    host[whole:] = row[: host.size - whole]
+
+
+def installed_function(code: Function, kind: str) -> Callable[..., Any]:
+    return read_file(code.file)[code.kernel].functions[kind]
+
+
+def bind_function(
+    function: Callable[..., Any], operands: Operands, as_array: Callable[[Window], Any]
+) -> Callable[[bytes], Any]:
+    """`function` over arrays and NumPy scalars, as a function of the packed scalars."""
+    arguments = [as_array(each) if isinstance(each, Window) else None for each in operands]
+    slots = [
+        (i, np.dtype(each.dtype), each.start) for i, each in enumerate(operands) if isinstance(each, Scalar)
+    ]
+    packed = b""
+
+    def call(scalars: bytes) -> Any:
+        nonlocal arguments, packed
+        if scalars != packed:
+            fresh = arguments.copy()
+            for position, dtype, start in slots:
+                fresh[position] = np.frombuffer(scalars, dtype, 1, start)[0]
+            arguments, packed = fresh, scalars
+        return function(*arguments)
+
+    return call
+
+
+def describe_error(error: BaseException) -> str:
+    return str(error) if type(error) is LaunchError else f"{type(error).__name__}: {error}"
+
+
+class LaunchError(Exception):
+    """A failure whose message is ready for the user."""

@@ -1,0 +1,156 @@
+"""What the scheduler tells a worker, and what it hears back."""
+
+from typing import Literal
+
+import msgspec
+
+from arax_client.signature import Layout, Signature
+from arax_server.registry.steps import Step
+
+EXPRESS = 0  # the lane for brief work, which queues share
+MAX_LANES = 16
+
+
+class DeviceInfo(msgspec.Struct, frozen=True):
+    name: str
+    kind: str
+    description: str = ""
+    locator: tuple[str, int] = ("", 0)  # finds it again in a helper: platform and index
+    uuid: str = ""
+    is_cpu: bool = True
+    in_place: bool = True  # computes on the homes themselves
+    memory_bytes: int = 0
+    max_allocation: int = 1 << 62
+    max_block: int = 0
+    cores: tuple[int, ...] = ()
+
+
+class _Item(msgspec.Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class Source(_Item):
+    text: str
+    options: tuple[str, ...] = ()
+    generic: str = ""  # the element type that T stands for
+    describe: str = ""  # the entry whose signature is wanted
+
+
+class Function(_Item):
+    file: str
+    kernel: str
+
+
+class Span(_Item):
+    """A buffer argument. `block` is an arena on a device that computes in place."""
+
+    block: int
+    offset: int
+    layout: Layout
+    written: bool
+
+
+class Scalar(_Item):
+    """Where a scalar argument lies among a task's packed ones."""
+
+    start: int
+    dtype: str
+
+
+class Attach(_Item):
+    """Makes an arena known as a block."""
+
+    block: int
+
+
+class Load(_Item):
+    id: int
+    device: int
+    code: Source | Function
+
+
+class Prepare(_Item):
+    """Binds a program to buffers, once, so that each launch needs only an id and its scalars."""
+
+    id: int
+    device: int
+    program: int
+    steps: list[Step]
+    operands: list[Span | Scalar | None]
+
+
+class Record(_Item):
+    """Prepares a series of launches as one."""
+
+    id: int
+    device: int
+    launches: list[int]
+    scalars: list[bytes]
+
+
+class Run(_Item):
+    """Launches in order, after the lane's earlier ones."""
+
+    id: int
+    device: int
+    lane: int
+    launches: list[int]
+    scalars: list[bytes]
+
+
+class Transfer(_Item):
+    """Fills a block, allocating it first if need be; or, for "download" and "spread", a range of an arena."""
+
+    id: int
+    device: int
+    action: Literal["upload", "download", "copy", "fill", "spread"]
+    nbytes: int
+    block: int = 0
+    arena: int = 0
+    offset: int = 0
+    pattern: bytes = b""
+    peer_block: int = 0
+
+
+class Discard(_Item):
+    """Gives an arena's pages back to the system. They then read as zeros."""
+
+    id: int
+    device: int
+    ranges: list[tuple[int, int, int]]  # arena, offset, size
+
+
+class Forget(_Item):
+    """Drops a block, an arena, a program or a prepared launch."""
+
+    id: int
+
+
+Command = Attach | Load | Prepare | Record | Run | Transfer | Discard | Forget
+
+
+class Loaded(_Item):
+    id: int
+    signature: Signature | None = None
+    error: str = ""
+
+
+class Ran(_Item):
+    id: int
+    seconds: list[float]
+    errors: dict[int, str]  # by position
+
+
+class Moved(_Item):
+    id: int
+    error: str = ""
+    out_of_memory: bool = False
+
+
+class Faulted(_Item):
+    """The device is unusable until its process starts anew."""
+
+    reason: str
+
+
+Event = Loaded | Ran | Moved | Faulted

@@ -1,0 +1,112 @@
+"""Asynchronous copies between the host and one GPU, always from pinned memory."""
+
+import contextlib
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import cupy
+import numpy as np
+
+from arax_server.devices.backend import Bytes
+
+runtime = cupy.cuda.runtime
+
+CHUNK_BYTES = 4 << 20
+PIN_FROM_BYTES = 1 << 20
+MOST_PINNED_BYTES = 4 << 30
+_PORTABLE = 1
+
+_pinned: dict[int, int] = {}  # address -> size, over all GPUs
+_pinning = threading.Lock()
+_unpinner = ThreadPoolExecutor(1, "arax-unpin")  # unregistering waits for the GPU
+
+
+class Block:
+    """Device memory, and the home that is pinned for as long as it lives."""
+
+    def __init__(self, pointer: Any, ordinal: int) -> None:
+        self.pointer = pointer
+        self.ordinal = ordinal
+        self.transfers = 0
+        self.pinned_address = 0
+
+
+class Copier:
+    """One per thread. Pinning costs more than one staged copy, so a home is pinned at its second transfer."""
+
+    def __init__(self) -> None:
+        self.stream = cupy.cuda.Stream(non_blocking=True)
+        self._done = cupy.cuda.Event(block=True, disable_timing=True)
+        self._stages = [
+            (np.frombuffer(cupy.cuda.alloc_pinned_memory(CHUNK_BYTES), np.uint8, CHUNK_BYTES), event)
+            for event in (cupy.cuda.Event(disable_timing=True), cupy.cuda.Event(disable_timing=True))
+        ]
+
+    def wait(self, nbytes: int) -> None:
+        if nbytes < PIN_FROM_BYTES:
+            self.stream.synchronize()  # spins, which is quicker than being woken
+        else:
+            self._done.record(self.stream)
+            self._done.synchronize()
+
+    def _issue(self, destination: int, source: int, nbytes: int) -> None:
+        runtime.memcpyAsync(destination, source, nbytes, runtime.memcpyDefault, self.stream.ptr)
+
+    def upload(self, block: Block, host: Bytes) -> None:
+        if _pin(block, host):
+            self._issue(block.pointer.ptr, host.ctypes.data, host.size)
+        else:
+            for number, start in enumerate(range(0, host.size, CHUNK_BYTES)):
+                stage, free = self._stages[number % 2]
+                piece = host[start : start + CHUNK_BYTES]
+                free.synchronize()
+                np.copyto(stage[: piece.size], piece)
+                self._issue(block.pointer.ptr + start, stage.ctypes.data, piece.size)
+                free.record(self.stream)
+        self.wait(host.size)
+
+    def download(self, block: Block, host: Bytes) -> None:
+        if _pin(block, host):
+            self._issue(host.ctypes.data, block.pointer.ptr, host.size)
+            self.wait(host.size)
+            return
+        # Each chunk crosses the bus while the one before it is copied out of the other stage.
+        for number, start in enumerate(range(0, host.size + CHUNK_BYTES, CHUNK_BYTES)):
+            if start < host.size:
+                stage, filled = self._stages[number % 2]
+                self._issue(stage.ctypes.data, block.pointer.ptr + start, min(CHUNK_BYTES, host.size - start))
+                filled.record(self.stream)
+            if number:
+                stage, filled = self._stages[1 - number % 2]
+                piece = host[start - CHUNK_BYTES : start]
+                filled.synchronize()
+                np.copyto(piece, stage[: piece.size])
+
+
+def _pin(block: Block, host: Bytes) -> bool:
+    """Whether this block has `host` pinned. Another block's pin may be of pages that were since given back."""
+    address = host.ctypes.data
+    block.transfers += 1
+    if block.pinned_address or block.transfers < 2 or host.size < PIN_FROM_BYTES or host.flags.owndata:
+        return block.pinned_address == address
+    with _pinning:
+        if address in _pinned or sum(_pinned.values()) + host.size > MOST_PINNED_BYTES:
+            return False
+        try:
+            runtime.hostRegister(address, host.size, _PORTABLE)
+        except runtime.CUDARuntimeError:
+            return False
+        _pinned[address] = host.size
+    block.pinned_address = address
+    weakref.finalize(block, _unpinner.submit, _unpin, host, block.ordinal).atexit = False
+    return True
+
+
+def _unpin(host: Bytes, ordinal: int) -> None:
+    with contextlib.suppress(runtime.CUDARuntimeError):
+        runtime.setDevice(ordinal)
+        runtime.hostUnregister(host.ctypes.data)
+    with _pinning:
+        del _pinned[host.ctypes.data]

@@ -1,0 +1,152 @@
+"""Decides which devices the server uses, and explains the ones that it leaves out."""
+
+import importlib.util
+import os
+import platform
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from arax_server.config import Config, ConfigError, DeviceConfig
+from arax_server.devices.commands import DeviceInfo
+
+
+class Skipped(msgspec.Struct):
+    what: str
+    why: str
+    fix: str = ""
+
+
+class Found(msgspec.Struct):
+    devices: list[DeviceInfo]  # the host is first
+    skipped: list[Skipped]
+
+
+def discover(config: Config) -> Found:
+    memory = int(config.memory.host or host_memory_bytes())
+    found = Found([DeviceInfo("host", "host", "NumPy", memory_bytes=memory)], [])
+    backends = {"cuda", "opencl"} if config.device is None else {table.backend for table in config.device}
+    candidates = _cuda_devices(found.skipped) if "cuda" in backends else []
+    candidates += _opencl_devices(found.skipped) if "opencl" in backends else []
+    if config.device is None:
+        _take_each_once(candidates, found)
+    else:
+        found.devices += [_configure(table, candidates, found.skipped) for table in config.device]
+    return found
+
+
+def host_memory_bytes() -> int:
+    """Physical memory, or the tightest control-group limit above this process."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        group = Path(line.split(":", 2)[2].lstrip("/"))
+        for folder in (group, *group.parents):
+            for file in (f"{folder}/memory.max", f"memory/{folder}/memory.limit_in_bytes"):
+                path = Path("/sys/fs/cgroup", file)
+                if os.access(path, os.R_OK) and (text := path.read_text().strip()).isdigit():
+                    limits.append(int(text))
+    return min(limits)
+
+
+def _cuda_devices(skipped: list[Skipped]) -> list[DeviceInfo]:
+    if importlib.util.find_spec("cupy") is None:
+        fix = 'for an NVIDIA GPU: pip install ".[cuda13]", or ".[cuda12]" with an older driver'
+        skipped.append(Skipped("CUDA", "CuPy is not installed", fix))
+        return []
+    try:
+        from arax_server.devices import cuda
+
+        return cuda.list_devices()
+    except Exception as error:
+        fix = "check that nvidia-smi lists a GPU, and that CUDA_VISIBLE_DEVICES allows it"
+        skipped.append(Skipped("CUDA", _first_line(error), fix))
+        return []
+
+
+def _opencl_devices(skipped: list[Skipped]) -> list[DeviceInfo]:
+    from arax_server.devices import opencl_platforms
+
+    infos = opencl_platforms.list_devices()
+    if not infos:
+        fix = "install your GPU's OpenCL driver, or for the CPU: "
+        fix += 'pip install ".[cpu]"' if platform.machine() == "x86_64" else "apt install pocl-opencl-icd"
+        skipped.append(Skipped("OpenCL", "no runtime is installed", fix))
+    return infos
+
+
+def _working(candidates: list[DeviceInfo], skipped: list[Skipped]) -> Iterator[DeviceInfo]:
+    for info in candidates:
+        if info.kind == "fpga":
+            skipped.append(Skipped(info.description, "FPGAs are not supported yet"))
+        elif info.kind == "cuda":
+            yield info
+        else:
+            from arax_server.devices import opencl_platforms
+
+            try:
+                in_place = opencl_platforms.computes_in_place(info.locator)
+            except Exception as error:
+                fix = 'update this runtime; for the CPU, pip install ".[cpu]" gives a working one'
+                skipped.append(Skipped(info.description, f"it cannot run a kernel: {_first_line(error)}", fix))
+            else:
+                yield msgspec.structs.replace(info, in_place=in_place)
+
+
+def _take_each_once(candidates: list[DeviceInfo], found: Found) -> None:
+    for candidate in candidates:
+        twin = next((taken for taken in found.devices[1:] if _same_hardware(taken, candidate)), None)
+        if twin:
+            fix = "name it in a [[device]] table to use it"
+            found.skipped.append(Skipped(candidate.description, f"the same hardware as {twin.name}", fix))
+            continue
+        for info in _working([candidate], found.skipped):
+            number = sum(taken.kind == info.kind for taken in found.devices)
+            found.devices.append(msgspec.structs.replace(info, name=f"{info.kind}{number}"))
+
+
+def _same_hardware(taken: DeviceInfo, other: DeviceInfo) -> bool:
+    if taken.kind == "cuda":
+        return other.kind == "opencl" and "NVIDIA" in other.description
+    if taken.is_cpu or other.is_cpu:
+        return taken.is_cpu and other.is_cpu
+    same_name = taken.description.split(" (")[0] == other.description.split(" (")[0]
+    return same_name and taken.locator[0] != other.locator[0]
+
+
+def _configure(table: DeviceConfig, candidates: list[DeviceInfo], skipped: list[Skipped]) -> DeviceInfo:
+    where = f"device {table.name!r}"
+    if table.backend == "fpga":
+        raise ConfigError(f"{where}: the fpga backend is not supported yet")
+    of_kind = [info for info in candidates if info.kind == table.backend]
+    matching = [info for index, info in enumerate(of_kind) if _matches(table.match, index, info)]
+    info = next(_working(matching, skipped), None)
+    if info is None:
+        wanted = "" if table.match is None else f" that matches {table.match!r}"
+        facts = [f"{index}: {each.description}" for index, each in enumerate(of_kind)]
+        facts += [f"{each.what}: {each.why}; {each.fix}" for each in skipped]
+        raise ConfigError("\n  ".join([f"{where}: there is no working {table.backend} device{wanted}", *facts]))
+    if table.cores and not info.is_cpu:
+        raise ConfigError(f"{where}: cores is for CPU devices, and this is {info.description}")
+    if not set(table.cores or ()) <= (allowed := os.sched_getaffinity(0)):
+        raise ConfigError(f"{where}: cores must be among {sorted(allowed)}, got {list(table.cores or ())}")
+    return msgspec.structs.replace(
+        info,
+        name=table.name,
+        cores=tuple(sorted(set(table.cores or ()))),
+        memory_bytes=int(table.memory or info.memory_bytes),
+        in_place=info.in_place and table.zero_copy,
+    )
+
+
+def _matches(match: str | int | None, index: int, info: DeviceInfo) -> bool:
+    if match is None or isinstance(match, int) or (match.isdecimal() and len(match) < 3):
+        return match is None or int(match) == index
+    names = f"{info.description} {info.locator[0]}".lower()
+    return match.lower() in names or info.uuid.lower().removeprefix("gpu-").startswith(
+        match.lower().removeprefix("gpu-")
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return next((line.strip() for line in str(error).splitlines() if line.strip(" =")), type(error).__name__)

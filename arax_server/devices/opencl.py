@@ -1,0 +1,284 @@
+"""The OpenCL backend, through PyOpenCL. A lane is an in-order command queue."""
+
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from arax_client.signature import Signature
+from arax_server.devices import opencl_platforms  # first: it sets PyOpenCL up
+
+# isort: split
+import pyopencl as cl
+
+from arax_server.devices import opencl_build
+from arax_server.devices.backend import (
+    Backend,
+    Bytes,
+    DeviceFault,
+    Launcher,
+    LaunchError,
+    Operands,
+    Outcome,
+    Window,
+    describe_error,
+)
+from arax_server.devices.commands import DeviceInfo, Function, Scalar, Source
+from arax_server.registry.steps import Constant, Fault, Local, Operand, Scratch, Step
+
+_enqueue = cl.enqueue_nd_range_kernel
+_START, _END = cl.profiling_info.START, cl.profiling_info.END
+_READ_WRITE = cl.mem_flags.READ_WRITE
+_BYTES = np.dtype("V1")  # to PyOpenCL: pass this argument's bytes as they are
+
+
+class _Entry:
+    """A kernel, and whose arguments it holds, so that a repeated launch sets none."""
+
+    def __init__(self, kernel: Any) -> None:
+        self.kernel = kernel
+        by_value = [
+            kernel.get_arg_info(index, cl.kernel_arg_info.ADDRESS_QUALIFIER)
+            == cl.kernel_arg_address_qualifier.PRIVATE
+            for index in range(kernel.num_args)
+        ]
+        kernel.set_scalar_arg_dtypes([_BYTES if each else None for each in by_value])
+        self.static_local_bytes = kernel.get_work_group_info(
+            cl.kernel_work_group_info.LOCAL_MEM_SIZE, kernel.context.devices[0]
+        )
+        self.holder: object = None
+        self.scalars = b""
+
+
+class _Program:
+    def __init__(self, built: Any) -> None:
+        self.built = built
+        self.entries: dict[str, _Entry] = {}
+
+
+class _Batch:
+    """The launches of one `start`, as they are issued."""
+
+    __slots__ = ("ends", "errors", "events", "faults", "queue")
+
+    def __init__(self, queue: Any) -> None:
+        self.queue = queue
+        self.events: list[Any] = []
+        self.ends: list[int] = []  # for each launch, how many events there were after it
+        self.errors: dict[int, str] = {}
+        self.faults: list[tuple[int, Any, str]] = []
+
+    def finish(self) -> Outcome:
+        events, seconds, begin = self.events, [], 0
+        try:
+            if events:
+                events[-1].wait()  # Intel's CPU runtime computes on the thread that waits
+            for end in self.ends:
+                if end == begin:
+                    seconds.append(0.0)
+                    continue
+                nanoseconds = events[end - 1].get_profiling_info(_END) - events[begin].get_profiling_info(_START)
+                seconds.append(nanoseconds * 1e-9)
+                begin = end
+        except cl.Error as error:
+            raise DeviceFault(f"the OpenCL device reported {error}") from None
+        for position, flag, message in self.faults:
+            if flag[0]:
+                self.errors.setdefault(position, message)
+        return seconds, self.errors
+
+
+class OpenCLBackend(Backend):
+    def __init__(self, info: DeviceInfo) -> None:
+        super().__init__(info)
+        self._context = opencl_platforms.context(info.locator)
+        self._device = self._context.devices[0]
+        self._alignment = self._device.mem_base_addr_align // 8
+        self._local_bytes = self._device.local_mem_size
+        self._lanes: dict[int, Any] = {}
+        self._per_thread = threading.local()
+        self._programs: weakref.WeakValueDictionary[object, _Program] = weakref.WeakValueDictionary()
+
+    def _copy_queue(self) -> Any:
+        if not hasattr(self._per_thread, "queue"):
+            self._per_thread.queue = cl.CommandQueue(self._context)
+        return self._per_thread.queue
+
+    def allocate(self, nbytes: int) -> Any:
+        try:
+            block = cl.Buffer(self._context, _READ_WRITE, nbytes)
+            cl.enqueue_copy(self._copy_queue(), block, np.zeros(1, np.uint8))  # drivers allocate lazily
+        except cl.Error as error:
+            raise MemoryError(str(error)) from None
+        return block
+
+    def zero(self, block: Any, nbytes: int) -> None:
+        cl.enqueue_fill_buffer(self._copy_queue(), block, bytes(math.gcd(nbytes, 8)), 0, nbytes).wait()
+
+    def upload(self, block: Any, host: Bytes) -> None:
+        cl.enqueue_copy(self._copy_queue(), block, host)
+
+    def download(self, block: Any, host: Bytes) -> None:
+        cl.enqueue_copy(self._copy_queue(), host, block)
+
+    def copy(self, block: Any, source: Any, nbytes: int) -> None:
+        if source.context == self._context:
+            cl.enqueue_copy(self._copy_queue(), block, source, byte_count=nbytes).wait()
+            return
+        queue = cl.CommandQueue(source.context)
+        mapped, _ = cl.enqueue_map_buffer(queue, source, cl.map_flags.READ, 0, (nbytes,), np.uint8)
+        try:
+            self.upload(block, mapped)
+        finally:
+            mapped.base.release(queue).wait()
+
+    def load(self, code: Source | Function) -> tuple[_Program, Signature | None]:
+        assert isinstance(code, Source)
+        key = (code.text, code.options, code.generic)
+        program = self._programs.get(key) or _Program(opencl_build.build(self._context, code))
+        self._programs[key] = program
+        signature = opencl_build.describe(self._context, program.built, code) if code.describe else None
+        for name in [code.describe] if code.describe else program.built.kernel_names.split(";"):
+            if name not in program.entries:
+                program.entries[name] = _Entry(cl.Kernel(program.built, name))
+        return program, signature
+
+    def prepare(self, program: _Program, steps: Sequence[Step], operands: Operands) -> Launcher:
+        windows = [each for each in operands if isinstance(each, Window) and each.layout.nbytes]
+        memories: dict[tuple[int, int, int], Any] = {}
+        staged: list[tuple[Any, Window]] = []
+        for window in sorted(windows, key=lambda each: not each.written):
+            if _place(window) not in memories:
+                memories[_place(window)] = self._memory(window, windows, staged)
+        values = [memories.get(_place(each)) if isinstance(each, Window) else each for each in operands]
+        launches = [self._prepare_step(program, step, values) for step in steps if all(step.grid)]
+        extras = {each for step in steps for each in step.arguments if isinstance(each, Scratch | Fault)}
+        if len(launches) == 1 and not extras and not staged:
+            return launches[0]
+        return functools.partial(self._launch_steps, launches, extras, staged)
+
+    def _memory(self, window: Window, windows: list[Window], staged: list[tuple[Any, Window]]) -> Any:
+        memory, offset, nbytes = window.memory, window.offset, window.layout.nbytes
+        if self.info.in_place:
+            return cl.Buffer(self._context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory[offset : offset + nbytes])
+        if offset % self._alignment == 0:
+            return memory.get_sub_region(offset, nbytes) if offset else memory
+        # A sub-buffer must be aligned, so this view is copied out for the launch, and back after it.
+        for other in windows:
+            overlaps = other.offset < offset + nbytes and offset < other.offset + other.layout.nbytes
+            if other.memory is memory and overlaps and _place(other) != _place(window):  # noqa: SIM102
+                if window.written or other.written:
+                    raise LaunchError(
+                        f"two arguments overlap and one is written; on {self.info.name}, such views must "
+                        f"start at a multiple of {self._alignment} bytes"
+                    )
+        staged.append((cl.Buffer(self._context, _READ_WRITE, nbytes), window))
+        return staged[-1][0]
+
+    def _prepare_step(self, program: _Program, step: Step, values: list[Any]) -> Launcher:
+        entry = program.entries[step.entry]
+        kernel, token = entry.kernel, object()
+        arguments: list[Any] = []
+        slices, extras, local_bytes = [], [], entry.static_local_bytes
+        for position, argument in enumerate(step.arguments):
+            value = values[argument.index] if isinstance(argument, Operand) else argument
+            if isinstance(value, Scalar):
+                slices.append((position, slice(value.start, value.start + int(value.dtype[1:]))))
+            elif isinstance(value, Scratch | Fault):
+                extras.append((position, value))
+            elif isinstance(value, Local):
+                local_bytes += value.nbytes
+                value = cl.LocalMemory(max(value.nbytes, 1))
+            elif isinstance(value, Constant):
+                value = value.data
+            arguments.append(value)
+        if local_bytes > self._local_bytes:
+            raise LaunchError(f"it needs {local_bytes} bytes of local memory; there are {self._local_bytes}")
+        rank = 3 if step.grid[2] * step.block[2] > 1 else 2 if step.grid[1] * step.block[1] > 1 else 1
+        block = step.block[:rank]
+        threads = tuple(map(int.__mul__, step.grid, block))
+
+        def launch(batch: _Batch, scalars: bytes, temporaries: Any = None) -> None:
+            if entry.holder is not token or entry.scalars != scalars or extras:
+                for position, part in slices:
+                    arguments[position] = scalars[part]
+                given = arguments.copy() if extras else arguments
+                for position, extra in extras:
+                    given[position] = temporaries[extra]
+                entry.holder = None
+                kernel.set_args(*given)
+                entry.holder, entry.scalars = token, scalars
+            batch.events.append(_enqueue(batch.queue, kernel, threads, block))
+
+        return launch
+
+    def _launch_steps(
+        self,
+        launches: list[Launcher],
+        extras: set[Scratch | Fault],
+        staged: list[tuple[Any, Window]],
+        batch: _Batch,
+        scalars: bytes,
+    ) -> None:
+        queue, issued = batch.queue, batch.events.append
+        temporaries = {
+            extra: cl.Buffer(self._context, _READ_WRITE, max(extra.nbytes, 1))
+            if isinstance(extra, Scratch)
+            else cl.Buffer(self._context, cl.mem_flags.COPY_HOST_PTR, hostbuf=bytes(4))
+            for extra in extras
+        }
+        for copy, window in staged:
+            issued(cl.enqueue_copy(queue, copy, window.memory, src_offset=window.offset, byte_count=copy.size))
+        for launch in launches:
+            launch(batch, scalars, temporaries)
+        for copy, window in staged:
+            if window.written:
+                issued(cl.enqueue_copy(queue, window.memory, copy, dst_offset=window.offset, byte_count=copy.size))
+        for extra in extras:
+            if isinstance(extra, Fault):
+                flag = np.zeros(1, np.int32)
+                issued(cl.enqueue_copy(queue, flag, temporaries[extra], is_blocking=False))
+                batch.faults.append((len(batch.ends), flag, extra.message))
+
+    def record(self, launchers: list[Launcher], scalars: list[bytes]) -> Launcher:
+        calls = list(zip(launchers, scalars, strict=True))
+
+        def replay(batch: _Batch, _: bytes) -> None:
+            for launcher, packed in calls:
+                launcher(batch, packed)
+
+        return replay
+
+    def marker(self, word: Bytes) -> Launcher | None:
+        if not self.info.is_cpu:
+            return None
+        buffer = cl.Buffer(self._context, cl.mem_flags.USE_HOST_PTR, hostbuf=word)
+        return lambda batch, value: batch.events.append(cl.enqueue_fill_buffer(batch.queue, buffer, value, 0, 8))
+
+    def start(self, lane: int, launchers: list[Launcher], scalars: list[bytes]) -> Callable[[], Outcome]:
+        queue = self._lanes.get(lane)
+        if queue is None:
+            profiled = cl.command_queue_properties.PROFILING_ENABLE
+            queue = self._lanes[lane] = cl.CommandQueue(self._context, properties=profiled)
+        batch = _Batch(queue)
+        events, ends = batch.events, batch.ends
+        for launcher, packed in zip(launchers, scalars):  # noqa: B905  # a keyword is slow
+            try:
+                launcher(batch, packed)
+            except Exception as error:
+                batch.errors[len(ends)] = describe_error(error)
+            ends.append(len(events))
+        queue.flush()
+        return batch.finish
+
+
+def _place(window: Window) -> tuple[int, int, int]:
+    return id(window.memory), window.offset, window.layout.nbytes
+
+
+def open_device(info: DeviceInfo) -> Backend:
+    return OpenCLBackend(info)

@@ -1,0 +1,244 @@
+"""Carries out commands on the devices of one process, without ever blocking its loop for long."""
+
+import ctypes
+import functools
+import mmap
+import queue
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from arax_server.devices import commands as c
+from arax_server.devices.backend import (
+    Backend,
+    Bytes,
+    DeviceFault,
+    Launcher,
+    LaunchError,
+    Outcome,
+    Window,
+    describe_error,
+    open_backend,
+    spread,
+)
+
+INLINE_TRANSFER_BYTES = 256 << 10  # about as long as a hand-off to a thread
+PROGRESS = struct.Struct("<II")  # a lane's latest run (its id's low bits), and how many launches have ended
+
+_madvise = ctypes.CDLL(None).madvise  # unlike mmap.madvise, it releases the GIL
+_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+Job = Callable[[], c.Event]
+
+
+def progress_offset(device: int, lane: int) -> int:
+    return (device * c.MAX_LANES + lane) * 128
+
+
+class Worker:
+    """`post` runs a callback on the loop's thread; `emit` receives events there."""
+
+    def __init__(
+        self,
+        infos: Sequence[c.DeviceInfo],
+        arena: Callable[[int], mmap.mmap],
+        post: Callable[[Callable[[], None]], None],
+        emit: Callable[[c.Event], None],
+        progress: Bytes | None = None,
+    ) -> None:
+        self.waiting = 0  # jobs that are out on threads
+        self._infos = infos
+        self._arena = arena
+        self._post = post
+        self._emit = emit
+        self._progress = progress
+        self._backends: dict[int, Backend] = {}
+        self._objects: dict[int, Any] = {}  # arenas, blocks, programs and launchers
+        self._markers: dict[tuple[int, int], Launcher | None] = {}
+        self._threads: dict[tuple[int, object], queue.SimpleQueue[Job]] = {}
+        self._outstanding: dict[tuple[int, object], int] = {}
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            c.Attach: self._attach,
+            c.Load: self._load,
+            c.Prepare: self._prepare,
+            c.Record: self._prepare,
+            c.Run: self._run,
+            c.Transfer: self._transfer,
+            c.Discard: self._discard,
+            c.Forget: self._forget,
+        }
+
+    def execute(self, commands: Sequence[c.Command]) -> None:
+        for command in commands:
+            try:
+                self._handlers[type(command)](command)
+            except DeviceFault as fault:
+                self._emit(c.Faulted(str(fault)))
+
+    def backend(self, device: int) -> Backend:
+        if device not in self._backends:
+            self._backends[device] = open_backend(self._infos[device])
+        return self._backends[device]
+
+    def _attach(self, command: c.Attach) -> None:
+        self._objects[command.block] = np.frombuffer(self._arena(command.block), np.uint8)
+
+    def _forget(self, command: c.Forget) -> None:
+        self._objects.pop(command.id, None)
+
+    def _load(self, command: c.Load) -> None:
+        backend = self.backend(command.device)
+
+        def load() -> c.Event:
+            try:
+                self._objects[command.id], signature = backend.load(command.code)
+            except Exception as error:
+                return c.Loaded(command.id, error=describe_error(error))
+            return c.Loaded(command.id, signature)
+
+        if isinstance(command.code, c.Function):
+            self._emit(load())
+        else:
+            self._hand_off(command.device, "load", load)
+
+    def _prepare(self, command: c.Prepare | c.Record) -> None:
+        backend, objects = self.backend(command.device), self._objects
+        try:
+            if isinstance(command, c.Record):
+                launcher = backend.record([objects[number] for number in command.launches], command.scalars)
+            else:
+                operands = [
+                    Window(objects[each.block], each.offset, each.layout, each.written)
+                    if isinstance(each, c.Span)
+                    else each
+                    for each in command.operands
+                ]
+                launcher = backend.prepare(objects[command.program], command.steps, operands)
+        except Exception as error:
+            launcher = functools.partial(_refuse, describe_error(error))
+        objects[command.id] = launcher
+
+    def _run(self, command: c.Run) -> None:
+        backend = self._backends[command.device]
+        launchers = list(map(self._objects.__getitem__, command.launches))
+        if self._progress is None:
+            finish = backend.start(command.lane, launchers, command.scalars)
+        else:
+            finish = self._start_marked(backend, command, launchers)
+        if command.lane == c.EXPRESS and self._may_block(command.device, c.EXPRESS):
+            self._emit(c.Ran(command.id, *finish()))
+        else:
+            self._hand_off(command.device, command.lane, lambda: c.Ran(command.id, *finish()))
+
+    def _start_marked(self, backend: Backend, run: c.Run, launchers: list[Launcher]) -> Callable[[], Outcome]:
+        """Has the device note its progress, so that after a crash the engine knows which task to blame.
+
+        Brief repeats of one launch share a mark: they write the same buffers, so they fail together anyway.
+        """
+        key = (run.device, run.lane)
+        if key not in self._markers:
+            assert self._progress is not None
+            self._markers[key] = backend.marker(self._progress[progress_offset(*key) :][: PROGRESS.size])
+        marker = self._markers[key]
+        if marker is None:
+            return backend.start(run.lane, launchers, run.scalars)
+        marked, scalars, positions = [], [], []
+        for index, launcher in enumerate(launchers):
+            positions.append(len(marked))
+            marked.append(launcher)
+            scalars.append(run.scalars[index])
+            if run.lane != c.EXPRESS or index + 1 == len(launchers) or launchers[index + 1] is not launcher:
+                marked.append(marker)
+                scalars.append(PROGRESS.pack(run.id & 0xFFFFFFFF, index + 1))
+        finish = backend.start(run.lane, marked, scalars)
+
+        def without_marks() -> Outcome:
+            seconds, errors = finish()
+            failed = {index: errors[at] for index, at in enumerate(positions) if at in errors} if errors else {}
+            return [seconds[at] for at in positions], failed
+
+        return without_marks
+
+    def _transfer(self, command: c.Transfer) -> None:
+        backend = self.backend(command.device)
+        host = self._objects[command.arena][command.offset :][: command.nbytes] if command.arena else None
+        job = functools.partial(self._move, backend, command, host, self._objects.get(command.peer_block))
+        direction = "out" if command.action == "download" else "in"
+        if command.nbytes <= INLINE_TRANSFER_BYTES and self._may_block(command.device, None):
+            self._emit(job())
+        else:
+            self._hand_off(command.device, direction, job)
+
+    def _move(self, backend: Backend, command: c.Transfer, host: Any, source: Any) -> c.Event:
+        try:
+            if command.action == "spread":
+                spread(host, command.pattern)
+                return c.Moved(command.id)
+            block = self._objects.get(command.block)
+            block = backend.allocate(command.nbytes) if block is None else block
+            if command.action == "upload":
+                backend.upload(block, host)
+            elif command.action == "download":
+                backend.download(block, host)
+            elif command.action == "copy":
+                backend.copy(block, source, command.nbytes)
+            else:
+                backend.fill(block, command.nbytes, command.pattern)
+            self._objects[command.block] = block
+        except DeviceFault:
+            raise
+        except Exception as error:
+            return c.Moved(command.id, describe_error(error), isinstance(error, MemoryError))
+        return c.Moved(command.id)
+
+    def _discard(self, command: c.Discard) -> None:
+        ranges = [self._objects[arena][offset:][:size] for arena, offset, size in command.ranges]
+
+        def discard() -> c.Event:
+            failures = sum(_madvise(each.ctypes.data, each.size, mmap.MADV_REMOVE) for each in ranges)
+            return c.Moved(command.id, "madvise failed" if failures else "")
+
+        self._hand_off(command.device, "discard", discard)
+
+    def _may_block(self, device: int, lane: int | None) -> bool:
+        """Whether brief work would end briefly: nothing is ahead of it, and nothing can get in its way."""
+        if not self.waiting:
+            return True
+        if not self._backends[device].lanes_contend:
+            return (device, lane) not in self._outstanding
+        locator = self._infos[device].locator
+        return not any(self._infos[other].locator == locator and t != "load" for other, t in self._outstanding)
+
+    def _hand_off(self, device: int, thread: object, job: Job) -> None:
+        key = (device, thread)
+        if key not in self._threads:
+            self._threads[key] = queue.SimpleQueue()
+            name = f"arax-{self._infos[device].name}-{thread}"
+            threading.Thread(target=self._serve, args=(key,), name=name, daemon=True).start()
+        self.waiting += 1
+        self._outstanding[key] = self._outstanding.get(key, 0) + 1
+        self._threads[key].put(job)
+
+    def _serve(self, key: tuple[int, object]) -> None:
+        np.seterr(all="ignore")  # as on every other device
+        jobs = self._threads[key]
+        while True:
+            try:
+                event = jobs.get()()
+            except Exception as error:
+                event = c.Faulted(str(error) if isinstance(error, DeviceFault) else describe_error(error))
+            self._post(functools.partial(self._returned, key, event))
+
+    def _returned(self, key: tuple[int, object], event: c.Event) -> None:
+        self.waiting -= 1
+        self._outstanding[key] -= 1
+        if not self._outstanding[key]:
+            del self._outstanding[key]
+        self._emit(event)
+
+
+def _refuse(message: str, *_: object) -> None:
+    raise LaunchError(message)

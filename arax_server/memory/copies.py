@@ -1,0 +1,67 @@
+"""A buffer's copies. Each is valid or stale; one that is the only valid copy may be written."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from arax_server.memory.homes import Home
+
+
+@dataclass(eq=False, slots=True)
+class Budget:
+    name: str
+    limit: int
+    used: int = 0
+
+    def reserve(self, nbytes: int) -> None:
+        if self.used + nbytes > self.limit:
+            raise MemoryError(self.shortfall(nbytes))
+        self.used += nbytes
+
+    def shortfall(self, nbytes: int) -> str:
+        return f"{self.name} needs room for {nbytes:,} bytes, with {self.used:,} of {self.limit:,} in use"
+
+
+@dataclass(eq=False, slots=True)
+class Memory:
+    """The homes, or one device's own memory in one process. A device's memories share its budget."""
+
+    budget: Budget
+    is_device: bool = True
+    blocks: dict[Copies, int] = field(default_factory=dict)  # the id of each buffer's block here
+
+
+class Copies:
+    """A buffer with no valid copy at all holds its pattern, and is made wherever it is first needed."""
+
+    __slots__ = ("allocated", "arriving", "home", "nbytes", "owner", "pattern", "row", "size", "valid")
+
+    def __init__(self, nbytes: int, pattern: bytes) -> None:
+        self.nbytes = nbytes
+        self.size = max(nbytes, 1)  # devices refuse empty allocations
+        self.pattern = pattern
+        self.home: Home | None = None
+        self.row = 0  # in the ledger, once it has a home
+        self.valid: frozenset[Memory] = frozenset()
+        self.owner: Memory | None = None  # set while that is the only valid copy, and no transfer reads it
+        self.allocated: tuple[Memory, ...] = ()  # device memories
+        self.arriving: dict[Memory, Any] = {}  # transfers under way, by destination
+
+    def own(self, memory: Memory) -> None:
+        """Called before `memory`'s copy is written."""
+        self.valid = frozenset((memory,))
+        self.owner = memory
+
+    def allocate(self, memory: Memory, block: int) -> None:
+        memory.budget.reserve(self.size)
+        memory.blocks[self] = block
+        self.allocated += (memory,)
+
+    def deallocate(self, memory: Memory) -> int:
+        memory.budget.used -= self.size
+        self.allocated = tuple(each for each in self.allocated if each is not memory)
+        self.valid -= {memory}
+        if self.owner is memory:
+            self.owner = None
+        return memory.blocks.pop(self)

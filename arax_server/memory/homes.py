@@ -1,0 +1,90 @@
+"""A client's arenas, and the homes of its buffers within them."""
+
+import mmap
+import os
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from arax_server.transport.shared_memory import create_shared
+
+_FIRST_ARENA_BYTES = 64 << 20
+_PAGE = mmap.PAGESIZE
+
+
+@dataclass(eq=False, slots=True)
+class Arena:
+    id: int
+    descriptor: int
+    memory: mmap.mmap
+    used: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Home:
+    arena: Arena
+    offset: int
+    size: int
+    zeroed: bool = True
+
+
+def size_class(nbytes: int) -> int:
+    """Powers of two up to a page; above that, whole pages in eight steps to each doubling."""
+    if nbytes <= _PAGE:
+        return max(128, 1 << (nbytes - 1).bit_length())
+    step = max(_PAGE, 1 << (nbytes.bit_length() - 4))
+    return -(-nbytes // step) * step
+
+
+class Homes:
+    """Arenas are sparse: a page costs memory only once it is touched.
+
+    A freed home stays warm for the next buffer of its size, since fresh pages fill ten times slower.
+    """
+
+    def __init__(self, new_id: Callable[[], int], on_arena: Callable[[Arena], None]) -> None:
+        self.arenas: list[Arena] = []
+        self.warm_bytes = 0  # that `take_warm` would return
+        self._new_id = new_id
+        self._on_arena = on_arena
+        self._warm: defaultdict[int, list[Home]] = defaultdict(list)
+        self._cold: defaultdict[int, list[Home]] = defaultdict(list)
+
+    def allocate(self, nbytes: int) -> Home:
+        size = size_class(nbytes)
+        if self._warm[size]:
+            self.warm_bytes -= size if size >= _PAGE else 0
+            return self._warm[size].pop()
+        if self._cold[size]:
+            return self._cold[size].pop()
+        alignment = min(size, _PAGE)
+        for arena in self.arenas:
+            if (offset := -(-arena.used // alignment) * alignment) + size <= len(arena.memory):
+                break
+        else:
+            capacity = max(size, _FIRST_ARENA_BYTES, sum(len(each.memory) for each in self.arenas))
+            arena, offset = Arena(self._new_id(), *create_shared("arena", capacity)), 0
+            self.arenas.append(arena)
+            self._on_arena(arena)
+        arena.used = offset + size
+        return Home(arena, offset, size)
+
+    def release(self, home: Home) -> None:
+        self._warm[home.size].append(home)
+        self.warm_bytes += home.size if home.size >= _PAGE else 0
+
+    def take_warm(self) -> list[Home]:
+        """The freed homes whose pages can go back to the system. Hand each to `add_cold` afterwards."""
+        self.warm_bytes = 0
+        return [home for size in list(self._warm) if size >= _PAGE for home in self._warm.pop(size)]
+
+    def add_cold(self, home: Home, zeroed: bool) -> None:
+        home.zeroed = zeroed
+        self._cold[home.size].append(home)
+
+    def close(self) -> None:
+        for arena in self.arenas:
+            os.close(arena.descriptor)
+        self.arenas.clear()
+        self._warm.clear()
+        self._cold.clear()

@@ -1,0 +1,9 @@
+"""Installed kernels: how one is defined, and how folders of them are found.
+
+A kernel folder imports the names below. Imports nothing else of the server.
+"""
+
+from arax_server.registry.kernel import Kernel
+from arax_server.registry.steps import Fault, Operand, Scratch, Step, step, step_over
+
+__all__ = ["Fault", "Kernel", "Operand", "Scratch", "Step", "step", "step_over"]

@@ -1,0 +1,172 @@
+"""Turns a client's launches into checked calls, and a list of them into a graph's segments."""
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from arax_client.signature import GENERIC, Extent, Signature, check_buffers, scalar_formats
+from arax_server.devices.commands import Function, Scalar, Source
+from arax_server.registry.kernel import Kernel
+from arax_server.registry.steps import Argument, Local, Operand, Step
+from arax_server.scheduling.estimates import WINDOW_SECONDS, Profile
+from arax_server.scheduling.model import Buffer, Call, Device, Program, View
+
+_MOST_PROFILES = 4096
+_MOST_SEGMENT_STEPS = 256
+
+
+@dataclass(eq=False, slots=True)
+class Launchable:
+    """An installed kernel, or with no `installed` a client's own."""
+
+    signature: Signature
+    installed: Kernel | None = None
+    programs: dict[str, Program] = field(default_factory=dict)  # by the type that T stands for
+    predictable: bool = field(init=False)  # its run time follows from its buffers' shapes
+    _numbers: struct.Struct = field(init=False)
+    _last: tuple[bytes, tuple[int, ...]] = (b"", ())
+
+    def __post_init__(self) -> None:
+        self.predictable = self.installed is not None and self.installed.work is not None
+        scalars = self.signature.of_kind("scalar")
+        known = next((i for i, each in enumerate(scalars) if each.dtype == GENERIC), len(scalars))
+        codes = scalar_formats(self.signature, "u1")[:known]
+        if self.installed is None:  # in C it is integers that count iterations
+            codes = [f"{struct.calcsize(code)}s" if code in "efd" else code for code in codes]
+        self._numbers = struct.Struct("<" + "".join(codes).replace("s", "x"))
+
+    def magnitudes(self, scalars: bytes) -> tuple[int, ...]:
+        """Scalars may set the run time, so calls whose scalars differ widely are timed apart."""
+        if scalars != self._last[0] and len(scalars) >= self._numbers.size:
+            numbers = self._numbers.unpack_from(scalars)
+            self._last = scalars, tuple([math.frexp(each)[1] >> 1 if each else -999 for each in numbers])
+        return self._last[1]
+
+    def program(self, generic: str) -> Program:
+        if generic not in self.programs:
+            kernel = self.installed
+            assert kernel is not None
+            code: dict[str, Source | Function] = {k: Function(kernel.file, kernel.name) for k in kernel.functions}
+            code |= {kind: Source(text, generic=generic) for kind, text in kernel.sources.items()}
+            self.programs[generic] = Program(kernel.name, code, kernel.speeds)
+        return self.programs[generic]
+
+
+def make_call(
+    kernel: Launchable,
+    views: Sequence[View | None],
+    geometry: tuple[int, ...],
+    magnitudes: tuple[int, ...],
+    devices: Sequence[Device],
+) -> Call:
+    """Raises TypeError or ValueError if the arguments break the kernel's rules."""
+    signature = kernel.signature
+    generic = check_buffers(signature, [view and Extent(view.buffer.id, *view[1:]) for view in views])
+    program = kernel.program(generic)
+    call = Call(name=signature.name, programs=(program,))
+    operands: list[tuple[View, bool] | Scalar | None] = []
+    placeholders = []
+    uses = []
+    remaining = iter(views)
+    for index, parameter in enumerate(signature.parameters):
+        dtype = generic if parameter.dtype == GENERIC else parameter.dtype
+        view = next(remaining) if parameter.kind == "buffer" else None
+        placeholders.append(Operand(index, *view.layout) if view else Operand(index, dtype))
+        if parameter.kind == "scalar":
+            size = int(dtype[1:]) * parameter.lanes
+            operands.append(Scalar(call.scalar_bytes, dtype if parameter.lanes == 1 else f"V{size}"))
+            call.scalar_bytes += size
+        elif view:
+            operands.append((view, parameter.access != "read"))
+            whole = parameter.access == "write" and view.layout.nbytes == view.buffer.nbytes
+            uses.append((view.buffer, parameter.access != "read", whole))
+        else:
+            operands.append(None)
+    call.operands = tuple(operands)
+    _set_buffers(call, sorted(uses, key=lambda use: use[2]))  # within one launch, reading comes first
+    if kernel.installed is None:
+        work = _plan_own(call, signature, geometry)
+    else:
+        work = _plan_installed(call, kernel.installed, placeholders)
+    threads = math.prod(geometry[3:6]) if kernel.installed is None else 0
+    call.devices = tuple([d for d in devices if d.info.kind in call.steps and threads <= d.info.max_block])
+    key = (work.bit_length(), magnitudes)
+    if key not in program.profiles:
+        if len(program.profiles) >= _MOST_PROFILES:
+            program.profiles.clear()
+        # A client's own kernel that turns out long holds up only its own helper.
+        program.profiles[key] = Profile(work, program.speeds, kernel.predictable or program.private)
+    call.profile = program.profiles[key]
+    return call
+
+
+def _plan_own(call: Call, signature: Signature, geometry: tuple[int, ...]) -> int:
+    if len(geometry) != 6 + len(signature.of_kind("local")) or 0 in geometry[3:6]:
+        raise ValueError("geometry is a grid (3), a block (3), and the size of each local argument")
+    sizes = iter(geometry[6:])
+    arguments: list[Argument] = [
+        Local(next(sizes)) if parameter.kind == "local" else Operand(index)
+        for index, parameter in enumerate(signature.parameters)
+    ]
+    call.steps = {"opencl": [Step(signature.name, geometry[:3], geometry[3:6], tuple(arguments))]}
+    return min(math.prod(geometry[:6]), 1 << 62)
+
+
+def _plan_installed(call: Call, kernel: Kernel, placeholders: list[Operand]) -> int:
+    try:
+        everything = Step("", (), (), tuple(placeholders))
+        call.steps = {kind: [everything] for kind in kernel.functions}
+        plans = {plan: plan(*placeholders) for plan in set(kernel.plans.values())}
+        call.steps |= {kind: list(s) for kind, plan in kernel.plans.items() if (s := plans[plan]) is not None}
+        return int(kernel.work(*placeholders)) if kernel.work else sum(each.size for each in placeholders)
+    except Exception as error:
+        call.steps, call.problem = {}, f"its plan raised {type(error).__name__}: {error}"
+        return 0
+
+
+def _set_buffers(call: Call, uses: Sequence[tuple[Buffer, bool, bool]]) -> None:
+    """`uses` come in order: a buffer, whether it is written, and whether that replaces all of it."""
+    replaced: dict[Buffer, bool] = {}
+    written = set()
+    for buffer, writes, whole in uses:
+        replaced.setdefault(buffer, whole)
+        if writes:
+            written.add(buffer)
+    call.buffers = tuple(replaced)
+    call.reads = tuple([buffer for buffer in replaced if buffer not in written])
+    call.writes = tuple([buffer for buffer in replaced if buffer in written])
+    call.overwrites = tuple([buffer for buffer, whole in replaced.items() if whole])
+
+
+def host_call(buffer: Buffer, *, writes: bool, whole: bool = False) -> Call:
+    one = (buffer,)
+    return Call((), one, one if whole else (), one) if writes else Call(one, (), (), one)
+
+
+def make_segments(steps: Sequence[tuple[Call, bytes]]) -> list[Call]:
+    """Runs of steps that can go to the same devices, each short enough to be issued whole."""
+    runs: list[list[tuple[Call, bytes]]] = []
+    seconds, kind = 0.0, None
+    for call, scalars in steps:
+        assert call.profile is not None
+        cost = min((call.profile.on(device.info).expected() for device in call.devices), default=0.0)
+        same = kind == (call.devices, call.programs[0].private) and call.devices
+        if not same or len(runs[-1]) >= _MOST_SEGMENT_STEPS or seconds + cost > WINDOW_SECONDS / 2:
+            runs.append([])
+            seconds, kind = 0.0, (call.devices, call.programs[0].private)
+        runs[-1].append((call, scalars))
+        seconds += cost
+    return [_segment(run) for run in runs]
+
+
+def _segment(parts: list[tuple[Call, bytes]]) -> Call:
+    calls = list(dict.fromkeys(call for call, _ in parts))
+    programs = tuple(dict.fromkeys(call.programs[0] for call in calls))
+    name = f"a graph of {', '.join(dict.fromkeys(program.name for program in programs))}"
+    first = calls[0]
+    segment = Call(name=name, programs=programs, devices=first.devices, parts=tuple(parts), problem=first.problem)
+    _set_buffers(segment, [(b, b in call.writes, b in call.overwrites) for call in calls for b in call.buffers])
+    profiles = [call.profile for call, _ in parts if call.profile]
+    segment.profile = Profile.of_series(profiles, [device.info.kind for device in first.devices])
+    return segment

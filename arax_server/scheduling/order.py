@@ -1,0 +1,133 @@
+"""The order of ops: which must wait for which, what a failure drags down, and who is told.
+
+Ops in one queue are ordered by the queue. Across queues, a buffer's writer waits for its earlier readers and
+writer, and a reader for its earlier writer.
+"""
+
+from __future__ import annotations
+
+import bisect
+
+from arax_client import protocol
+from arax_server.memory.copies import Memory
+from arax_server.memory.ledger import Ledger
+from arax_server.scheduling.model import NOTHING, Client, Failure, Op, Queue
+
+
+class Order:
+    def __init__(self, ledger: Ledger, home: Memory) -> None:
+        self.ready: dict[Queue, None] = {}  # queues whose first op may be able to move
+        self.answered: dict[Client, None] = {}  # clients with replies to send
+        self._marks = ledger.words
+        self._home = home
+
+    def wake(self, queue: Queue) -> None:
+        self.ready[queue] = None
+
+    def submit(self, op: Op) -> None:
+        queue, call = op.queue, op.call
+        if call.buffers:
+            for buffer in call.buffers:
+                if buffer.writer is not None and buffer.writer.queue is not queue:
+                    _follow(op, buffer.writer)
+            for buffer in call.reads:
+                buffer.readers[queue] = op
+            for buffer in call.writes:
+                if buffer.readers:
+                    for other, reader in buffer.readers.items():
+                        if other is not queue:
+                            _follow(op, reader)
+                    buffer.readers.clear()
+                if buffer.writer is None and buffer.row:
+                    self._marks[buffer.row] = 0
+                buffer.writer = op
+        client = queue.client
+        client.unfinished += 1
+        if not queue.pending:
+            client.active.add(queue)
+            self.ready[queue] = None
+        queue.pending.append(op)
+
+    def release(self, op: Op) -> None:
+        """Lets go of everything that waited for an op that has ended."""
+        call = op.call
+        for buffer in call.reads:
+            if buffer.readers.get(op.queue) is op:
+                del buffer.readers[op.queue]
+        for buffer in call.writes:
+            if buffer.writer is op:
+                buffer.writer = None
+                if buffer.row and buffer.failure is None and self._home in buffer.valid:
+                    self._marks[buffer.row] = 1
+        if op.dependents is not None:
+            for dependent in op.dependents:
+                dependent.unmet -= 1
+                if not dependent.unmet:
+                    self.ready[dependent.queue] = None
+            op.dependents = None
+
+    def settle(self, op: Op, device: str = "host", seconds: float = 0.0) -> None:
+        """Ends an op that ran or failed, and reports it."""
+        call, client = op.call, op.queue.client
+        failure = op.failure or (call.inherited_failure() if client.poisoned else None)
+        for buffer in call.overwrites if failure is None else call.writes:
+            buffer.set_failure(failure)
+        if replay := op.replay:
+            replay.remaining -= 1
+            replay.seconds += seconds
+            failure = replay.failure = replay.failure or failure
+            seconds = replay.seconds
+        if op.id and not (replay and replay.remaining):
+            client.tasks_done += op.request is None
+            self.reply(client, failed(op.id, failure) if failure else protocol.Done([op.id], [seconds], device))
+        self.end(op)
+
+    def end(self, op: Op) -> None:
+        self.release(op)
+        op.queue.client.unfinished -= 1
+        op.call = NOTHING
+
+    def reply(self, client: Client, reply: protocol.Reply) -> None:
+        if not client.gone:
+            client.replies.append(reply)
+            self.answered[client] = None
+
+    def cancel(self, queue: Queue, task: int) -> bool:
+        """The op keeps its place, so that its outputs fail in order. Its owner is told at once."""
+        pending = queue.pending
+        index = bisect.bisect_left(pending, task, key=_submitted_id)
+        found = False
+        while index < len(pending) and pending[index].id == task:
+            op = pending[index]
+            name = "a graph" if op.replay else op.call.name
+            op.failure = failure = Failure("cancelled", f"{name} was cancelled", task)
+            op.id = 0
+            found, index = True, index + 1
+        if found:
+            self.reply(queue.client, failed(task, failure))
+            self.wake(queue)
+        return found
+
+    def abandon(self, client: Client) -> None:
+        """Drops the pending ops of a client that has left."""
+        for queue in client.active:
+            for op in queue.pending:
+                op.call, op.dependents = NOTHING, None
+            queue.pending.clear()
+        client.active.clear()
+
+
+def _submitted_id(op: Op) -> int:
+    return op.id or (op.failure.origin if op.failure else 0)
+
+
+def failed(number: int, failure: Failure) -> protocol.Failed:
+    return protocol.Failed(number, failure.kind, failure.message, failure.origin)
+
+
+def _follow(op: Op, earlier: Op) -> None:
+    op.unmet += 1
+    if earlier.dependents is None:
+        earlier.dependents = [op]
+    else:
+        earlier.dependents.append(op)

@@ -1,0 +1,311 @@
+"""One client's requests: looks up its ids, checks its arguments, and turns them into ops."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
+
+from arax_client import protocol as p
+from arax_client.signature import Layout
+from arax_server.devices.commands import Source
+from arax_server.host_access import HostAccess
+from arax_server.scheduling.calls import Launchable, host_call, make_call, make_segments
+from arax_server.scheduling.estimates import Profile
+from arax_server.scheduling.model import Buffer, Call, Client, Op, Program, Queue, Replay, View
+from arax_server.scheduling.order import failed
+from arax_server.scheduling.scheduler import Scheduler
+from arax_server.transport.peer import Peer
+
+log = logging.getLogger(__name__)
+
+WINDOW = 32_768
+MAX_UNFINISHED = 16 * WINDOW  # a graph's launch counts once for each segment
+MAX_OBJECTS = 1 << 21
+MAX_BACKLOG_BYTES = 512 << 20
+_MOST_CALLS = 16_384
+_FIRST = 1 << 31  # above every client's priority: memory is freed before more is asked for
+
+_T = TypeVar("_T")
+_CallKey = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+
+
+class Server(Protocol):
+    scheduler: Scheduler
+    installed: dict[str, Launchable]
+    max_buffer_bytes: int
+
+    def after_scheduling(self, action: Callable[[], None]) -> None: ...
+    def status(self) -> dict[str, Any]: ...
+    def leave(self, session: Session) -> None: ...
+
+
+class Graph:
+    def __init__(self, segments: list[Call], uses: set[int]) -> None:
+        self.segments: list[Call] | None = segments  # None once one of its buffers has been freed
+        self.uses = uses
+
+
+class Session:
+    def __init__(self, server: Server, client: Client, peer: Peer, hello: p.Hello) -> None:
+        self.client = client
+        self.peer = peer
+        self.name = hello.name
+        self.priority = hello.priority
+        self._server = server
+        self._order = server.scheduler.order
+        self._devices = server.scheduler.sites.devices
+        self._access = HostAccess(server.scheduler, client, peer)
+        self.queues = {0: Queue(client, hello.priority)}
+        self._kernels: dict[int, Launchable] = {}
+        self._views: dict[int, View] = {}
+        self._graphs: dict[int, Graph] = {}
+        self._tables: list[dict[int, Any]] = [self.queues, self._kernels, self._views, self._graphs]
+        self._calls: dict[_CallKey, Call] = {}
+        self._users: dict[int, set[_CallKey | Graph]] = {}  # what must go when an id is dropped
+        names = [p.DeviceName(device.info.name, device.info.kind) for device in self._devices]
+        self.welcome = p.Welcome(hello.id, p.VERSION, WINDOW, server.max_buffer_bytes, names)
+
+    def receive(self, messages: list[p.Message]) -> None:
+        client, queues, submit = self.client, self.queues, self._order.submit
+        crowded = client.unfinished > MAX_UNFINISHED
+        for message in messages:
+            try:
+                if crowded and not isinstance(message, p.Unmap | p.Drop | p.Cancel | p.Bye):
+                    raise ValueError(f"too many unanswered requests; keep within the window of {WINDOW}")
+                if type(message) is p.Launch:
+                    queue = queues.get(message.queue) or _unknown("queue", message.queue)
+                    submit(Op(message.id, queue, self._call(message), message.scalars))
+                else:
+                    _HANDLERS[type(message)](self, message)
+                    if client.gone:
+                        return
+                    crowded = client.unfinished > MAX_UNFINISHED
+            except Exception as error:
+                if not isinstance(error, ValueError | TypeError):
+                    log.exception("a request of client %d went wrong", client.number)
+                self._order.reply(client, p.Failed(message.id, "usage", str(error), message.id))
+
+    def send_replies(self) -> None:
+        replies, peer = self.client.replies, self.peer
+        for reply in replies:
+            peer.send(p.encode(reply))
+        replies.clear()
+        if peer.backlog_bytes > MAX_BACKLOG_BYTES:
+            self.end("the client does not read its replies")
+
+    def end(self, reason: str) -> None:
+        client = self.client
+        if client.gone:
+            return
+        client.gone = True
+        if reason:
+            log.warning("closed client %d (%r): %s", client.number, self.name, reason)
+            client.replies.append(p.Failed(0, "unavailable", f"the server closed the connection: {reason}", 0))
+        for reply in client.replies:
+            self.peer.send(p.encode(reply))
+        client.replies.clear()
+        self.peer.close()
+        self._access.close()
+        for table in (*self._tables, self._calls, self._users):
+            table.clear()
+        self._server.leave(self)
+
+    def serve(self, op: Op) -> None:
+        """Carries out a host op whose turn has come, or reports why it cannot be."""
+        if not isinstance(op.request, p.Load):
+            self._access.serve(op)
+            return
+        program = op.call.programs[0]
+        if op.failure is not None:
+            self._order.reply(self.client, failed(op.id, op.failure))
+        elif program.signature is not None:
+            self._add_kernel(op.id, Launchable(program.signature, None, {"": program}), ["opencl"])
+        self._order.end(op)
+
+    def _call(self, launch: p.Launch) -> Call:
+        kernel = self._kernels.get(launch.kernel) or _unknown("kernel", launch.kernel)
+        magnitudes = () if kernel.predictable else kernel.magnitudes(launch.scalars)
+        key = (launch.kernel, launch.views, launch.geometry, magnitudes)
+        call = self._calls.get(key)
+        if call is None:
+            views = [self._view(number) if number else None for number in launch.views]
+            call = make_call(kernel, views, launch.geometry, magnitudes, self._devices)
+            if len(self._calls) >= _MOST_CALLS:
+                for old in list(self._calls)[: _MOST_CALLS // 16]:
+                    self._forget(old)
+            self._calls[key] = call
+            for number in _ids(key, call):
+                self._users.setdefault(number, set()).add(key)
+        if len(launch.scalars) != call.scalar_bytes:
+            raise ValueError(f"{call.name} takes {call.scalar_bytes} bytes of scalars, got {len(launch.scalars)}")
+        return call
+
+    def _forget(self, user: _CallKey | Graph) -> None:
+        if isinstance(user, Graph):
+            numbers, user.segments = user.uses, None
+        else:
+            numbers = _ids(user, self._calls.pop(user))
+        for number in numbers:
+            if number in self._users:
+                self._users[number].discard(user)
+
+    def _view(self, number: int) -> View:
+        view = self._views.get(number) or _unknown("buffer", number)
+        if view.buffer.freed:
+            raise ValueError(f"the buffer of view {number} has been freed")
+        return view
+
+    def _define(self, table: dict[int, _T], number: int, value: _T) -> None:
+        if not number or any(number in each for each in self._tables):
+            raise ValueError(f"id {number} is already in use")
+        if len(table) >= MAX_OBJECTS:
+            raise ValueError(f"a client may have at most {MAX_OBJECTS:,} buffers, queues, kernels or graphs")
+        table[number] = value
+
+    def _answer(self, number: int, value: object = None) -> None:
+        self._order.reply(self.client, p.Answer(number, value))
+
+    def _on_alloc(self, message: p.Alloc) -> None:
+        layout = Layout(message.dtype, message.shape, message.fortran)
+        if layout.nbytes > self._server.max_buffer_bytes:
+            raise ValueError(f"a buffer may have at most {self._server.max_buffer_bytes:,} bytes")
+        if len(message.pattern) not in (0, layout.itemsize):
+            raise ValueError("a pattern is empty, or one element")
+        buffer = Buffer(self.client, message.id, layout.nbytes, message.pattern)
+        self._define(self._views, message.id, View(buffer, 0, layout))
+        self.client.buffers.add(buffer)
+
+    def _on_view(self, message: p.View) -> None:
+        buffer = self._view(message.buffer).buffer
+        layout = Layout(message.dtype, message.shape, message.fortran)
+        if message.offset + layout.nbytes > buffer.nbytes:
+            raise ValueError(f"the view ends past its buffer of {buffer.nbytes} bytes")
+        self._define(self._views, message.id, View(buffer, message.offset, layout))
+
+    def _on_queue(self, message: p.Queue) -> None:
+        pin = frozenset(
+            device
+            for device in self._devices
+            if message.device in (None, device.info.name) and message.kind in (None, device.info.kind)
+        )
+        if not pin:
+            raise ValueError(f"no device has the name {message.device!r} and the kind {message.kind!r}")
+        priority = self.priority if message.priority is None else message.priority
+        self._define(self.queues, message.id, Queue(self.client, priority, pin))
+
+    def _on_load(self, message: p.Load) -> None:
+        if message.source is None:
+            kernel = self._server.installed.get(message.name)
+            if kernel is None or kernel.installed is None:
+                known = ", ".join(sorted(self._server.installed))
+                raise ValueError(f"no kernel named {message.name!r} is installed; the server has: {known}")
+            self._add_kernel(message.id, kernel, kernel.installed.kinds)
+            return
+        devices = tuple(device for device in self._devices if device.info.kind == "opencl")
+        if not devices:
+            raise ValueError("the server has no OpenCL device; `arax doctor` says how to get one")
+        source = Source(message.source, message.options, describe=message.name)
+        program = Program(message.name, {"opencl": source}, {"opencl": 2.0}, private=True)
+        profile = Profile(0, program.speeds, may_be_brief=False)
+        call = Call(name=message.name, programs=(program,), devices=devices, profile=profile)
+        self._order.submit(Op(message.id, Queue(self.client, self.priority), call, request=message))
+
+    def _add_kernel(self, number: int, kernel: Launchable, kinds: list[str]) -> None:
+        try:
+            self._define(self._kernels, number, kernel)
+        except ValueError as error:
+            self._order.reply(self.client, p.Failed(number, "usage", str(error), number))
+        else:
+            self._answer(number, {"signature": kernel.signature, "kinds": kinds})
+
+    def _on_record(self, message: p.Record) -> None:
+        steps = [(self._call(step), step.scalars) for step in message.steps]
+        graph = Graph(make_segments(steps), {buffer.id for call, _ in steps for buffer in call.buffers})
+        self._define(self._graphs, message.id, graph)
+        for number in graph.uses:
+            self._users.setdefault(number, set()).add(graph)
+        self._answer(message.id)
+
+    def _on_replay(self, message: p.Replay) -> None:
+        queue = self.queues.get(message.queue) or _unknown("queue", message.queue)
+        segments = (self._graphs.get(message.graph) or _unknown("graph", message.graph)).segments
+        if segments is None:
+            raise ValueError("a buffer of this graph has been freed")
+        if not segments:
+            noop = self._server.installed["noop"]
+            segments = [make_call(noop, (), (), (), self._devices)]
+        replay = Replay(len(segments))
+        for segment in segments:
+            self._order.submit(Op(message.id, queue, segment, replay=replay))
+
+    def _on_cancel(self, message: p.Cancel) -> None:
+        queue = self.queues.get(message.queue) or _unknown("queue", message.queue)
+        self._answer(message.id, bool(message.task) and self._order.cancel(queue, message.task))
+
+    def _on_access(self, message: p.Read | p.Write | p.Map) -> None:
+        self._access.request(message, self._view(message.buffer).buffer)
+
+    def _on_unmap(self, message: p.Unmap) -> None:
+        self._access.unmap(message)
+
+    def _on_drop(self, message: p.Drop) -> None:
+        table = next((each for each in self._tables if message.id and message.id in each), None)
+        found = (table or _unknown("id", message.id)).pop(message.id)
+        for user in self._users.pop(message.id, ()):
+            self._forget(user)
+        if isinstance(found, Graph):
+            self._forget(found)
+        elif isinstance(found, View) and found.buffer.id == message.id and not found.buffer.freed:
+            found.buffer.freed = True
+            call = host_call(found.buffer, writes=True, whole=True)
+            self._order.submit(Op(0, Queue(self.client, _FIRST), call, request=message))
+
+    def _on_locate(self, message: p.Locate) -> None:
+        buffer = self._view(message.buffer).buffer
+
+        def answer() -> None:
+            self._answer(message.id, sorted({memory.budget.name for memory in buffer.valid}) or ["host"])
+
+        self._server.after_scheduling(answer)
+
+    def _on_status(self, message: p.Status) -> None:
+        self._server.after_scheduling(lambda: self._answer(message.id, self._server.status()))
+
+    def _on_hello(self, _: p.Hello) -> None:
+        raise ValueError("this connection has already said hello")
+
+    def _on_bye(self, _: p.Bye) -> None:
+        self.end("")
+
+    def _on_malformed(self, message: p.Failed) -> None:
+        self._order.reply(self.client, message)
+
+
+_HANDLERS: dict[type, Callable[[Session, Any], None]] = {
+    p.Alloc: Session._on_alloc,
+    p.View: Session._on_view,
+    p.Queue: Session._on_queue,
+    p.Load: Session._on_load,
+    p.Record: Session._on_record,
+    p.Replay: Session._on_replay,
+    p.Cancel: Session._on_cancel,
+    p.Read: Session._on_access,
+    p.Write: Session._on_access,
+    p.Map: Session._on_access,
+    p.Unmap: Session._on_unmap,
+    p.Drop: Session._on_drop,
+    p.Locate: Session._on_locate,
+    p.Status: Session._on_status,
+    p.Hello: Session._on_hello,
+    p.Bye: Session._on_bye,
+    p.Failed: Session._on_malformed,
+}
+
+
+def _unknown(what: str, number: int) -> Any:
+    raise ValueError(f"unknown {what} {number}")
+
+
+def _ids(key: _CallKey, call: Call) -> set[int]:
+    return {key[0], *key[1], *[buffer.id for buffer in call.buffers]} - {0}

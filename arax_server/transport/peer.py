@@ -1,0 +1,92 @@
+"""What the rest of the server sees of a carrier, and the checks that both carriers share."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Protocol
+
+import msgspec
+
+from arax_client.protocol import VERSION, Failed, Hello, Message, Request, Welcome
+
+_decode_request = msgspec.msgpack.Decoder(Request).decode
+_decode_requests = msgspec.msgpack.Decoder(list[Request]).decode
+_split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
+_UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError, OverflowError)
+
+
+class Peer(Protocol):
+    pid: int
+    carrier: str
+
+    @property
+    def backlog_bytes(self) -> int: ...
+
+    def send(self, message: bytes) -> object:
+        """Never blocks and never drops."""
+
+    def share(self, arena: int, descriptor: int) -> None:
+        """Hands over shared memory. Raises OSError if this carrier cannot."""
+
+    def close(self) -> None: ...
+
+
+class Receiver(Protocol):
+    welcome: Welcome
+
+    def receive(self, messages: list[Message]) -> None:
+        """A message that could not be decoded arrives as the Failed to send back."""
+
+    def end(self, reason: str) -> None:
+        """The peer is gone or must go. A reason is sent to it first."""
+
+
+Admit = Callable[[Peer, Hello], Receiver]
+
+
+def decode_one(data: bytes | msgspec.Raw) -> Message:
+    try:
+        message: Message = _decode_request(data)
+    except _UNREADABLE as error:
+        number = _id_of(data)
+        return Failed(number, "usage", f"malformed message: {str(error)[:300]}", number)
+    return message
+
+
+def decode_batch(batch: bytes) -> list[Message] | None:
+    """None if it is not even MessagePack, so that nothing after it can be found."""
+    try:
+        return _decode_requests(batch)
+    except _UNREADABLE:
+        pass
+    try:
+        return [decode_one(part) for part in _split(batch)]
+    except _UNREADABLE:
+        return None
+
+
+def _id_of(data: bytes | msgspec.Raw) -> int:
+    try:
+        return msgspec.msgpack.decode(data, type=_Head).id
+    except _UNREADABLE:
+        return 0
+
+
+class _Head(msgspec.Struct, array_like=True):
+    name: str
+    id: int
+
+
+def refusal(uid: int, first: Message) -> Failed | None:
+    """Why a new peer may not come in."""
+    if uid != os.geteuid():
+        reason = f"this server belongs to user {os.geteuid()}, and you are user {uid}"
+    elif not isinstance(first, Hello):
+        reason = f"{first.message}; " if isinstance(first, Failed) else ""
+        reason += "a connection starts with hello"
+    elif first.version != VERSION:
+        reason = f"it speaks protocol {VERSION} and the client speaks {first.version}; upgrade the older one"
+    else:
+        return None
+    return Failed(first.id, "unavailable", reason, first.id)
