@@ -16,14 +16,20 @@ def _parser() -> argparse.ArgumentParser:
 
     def add(name: str, summary: str, *, config: bool = False) -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=summary, description=summary)
-        command.add_argument("--address", metavar="ipc://PATH", help="default: ARAX_ADDRESS, or your own server")
+        command.add_argument(
+            "--address", metavar="ipc://PATH", help="default: ARAX_ADDRESS, or your own server"
+        )
         if config:
             command.add_argument("--config", metavar="FILE", help="a TOML file; default: every device found")
         return command
 
     serve = add("serve", "run a server", config=True)
-    serve.add_argument("--exit-when-idle", type=float, metavar="SECONDS", help="after this long with no client")
-    serve.add_argument("--background", action="store_true", help="return once a server listens at the address")
+    serve.add_argument(
+        "--exit-when-idle", type=float, metavar="SECONDS", help="after this long with no client"
+    )
+    serve.add_argument(
+        "--background", action="store_true", help="return once a server listens at the address"
+    )
     add("status", "show devices, clients and transfers").add_argument("--json", action="store_true")
     add("doctor", "show what was found, what was skipped, and how to fix it", config=True)
     add("demo", "run several programs at once on the shared devices, and check their results")

@@ -44,7 +44,10 @@ def run(arguments: argparse.Namespace) -> int:
         counts = ("pid", "priority", "queues", "buffers", "pending", "tasks")
         print_table(
             ("Client", *(f">{name.capitalize()}" for name in counts), ">Data"),
-            ((each["name"], *map(each.get, counts), size(each["buffer_bytes"])) for each in report["clients"]),
+            (
+                (each["name"], *map(each.get, counts), size(each["buffer_bytes"]))
+                for each in report["clients"]
+            ),
         )
     else:
         print("No clients.\n")
@@ -56,5 +59,8 @@ def run(arguments: argparse.Namespace) -> int:
 def print_transfers(transfers: dict[str, dict[str, int]]) -> None:
     print_table(
         ("Transfers", ">Count", ">Data"),
-        ((kind.replace("_", " "), f"{each['count']:,}", size(each["bytes"])) for kind, each in transfers.items()),
+        (
+            (kind.replace("_", " "), f"{each['count']:,}", size(each["bytes"]))
+            for kind, each in transfers.items()
+        ),
     )

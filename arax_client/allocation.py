@@ -159,7 +159,7 @@ class Allocation:
             mapping.users -= 1
             if not mapping.users:
                 if self.mapping is mapping:
-                    self.mapping, self.usable_by = None, self.handle and self.link
+                    self.mapping, self.usable_by = None, self.link if self.handle else None
                 mapping.ending.close()
 
     @contextlib.contextmanager

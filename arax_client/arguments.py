@@ -43,7 +43,9 @@ class ScalarPacker:
 
     def _convert(self, parameter: Parameter, code: str, value: Any) -> bytes:
         dtype = np.dtype(self._generic if parameter.dtype == GENERIC else parameter.dtype)
-        where = f"{self._signature.name}: argument '{parameter.name}' takes {parameter.declared or dtype.name}"
+        where = (
+            f"{self._signature.name}: argument '{parameter.name}' takes {parameter.declared or dtype.name}"
+        )
         if dtype.kind == "V" or parameter.lanes > 1:
             return _aggregate(where, dtype, parameter.lanes, value)
         if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
@@ -68,7 +70,9 @@ def _aggregate(where: str, dtype: np.dtype[Any], lanes: int, value: Any) -> byte
             raise TypeError(f"{where}, of {size} bytes, got {value.nbytes} bytes")
         return value.tobytes()
     if dtype.kind == "V":
-        raise TypeError(f"{where}: pass a NumPy structured scalar of {size} bytes, not {type(value).__name__}")
+        raise TypeError(
+            f"{where}: pass a NumPy structured scalar of {size} bytes, not {type(value).__name__}"
+        )
     if isinstance(value, complex | np.complexfloating):
         value = (value.real, value.imag)
     lengths = (3, 4) if lanes == 4 and where.endswith("3") else (lanes,)

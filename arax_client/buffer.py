@@ -20,7 +20,7 @@ from arax_client.protocol import Locate
 from arax_client.queues import Queue
 from arax_client.signature import Extent, Layout, element_type
 
-_WORDS = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
+_WORDS: dict[int, type[np.generic]] = {1: np.uint8, 2: np.uint16, 4: np.uint32, 8: np.uint64}
 _NOWHERE = np.zeros(1, np.uint8)
 
 

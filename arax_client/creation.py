@@ -52,19 +52,28 @@ def asnumpy(array: Any) -> NDArray[Any]:
     return np.asarray(array)
 
 
-def zeros(shape: Any, dtype: DTypeLike | None = float, order: str = "C", *, access: str | None = None) -> Buffer:
+def zeros(
+    shape: Any, dtype: DTypeLike | None = float, order: str = "C", *, access: str | None = None
+) -> Buffer:
     return _new(shape, dtype, order, access)
 
 
 empty = zeros  # new memory always reads as zeros, and costs nothing until it is used
 
 
-def ones(shape: Any, dtype: DTypeLike | None = float, order: str = "C", *, access: str | None = None) -> Buffer:
+def ones(
+    shape: Any, dtype: DTypeLike | None = float, order: str = "C", *, access: str | None = None
+) -> Buffer:
     return _new(shape, dtype, order, access, 1)
 
 
 def full(
-    shape: Any, fill_value: Any, dtype: DTypeLike | None = None, order: str = "C", *, access: str | None = None
+    shape: Any,
+    fill_value: Any,
+    dtype: DTypeLike | None = None,
+    order: str = "C",
+    *,
+    access: str | None = None,
 ) -> Buffer:
     value = np.asarray(fill_value, dtype)
     if value.ndim == 0:
@@ -75,8 +84,7 @@ def full(
 def arange(
     start: Any, stop: Any = None, step: Any = 1, dtype: DTypeLike | None = None, *, access: str | None = None
 ) -> Buffer:
-    bounds = (0, start) if stop is None else (start, stop)
-    return asarray(np.arange(*bounds, step, dtype=dtype), access=access)
+    return asarray(np.arange(start, stop, step, dtype=dtype), access=access)
 
 
 def full_like(
@@ -96,7 +104,12 @@ def full_like(
 
 
 def zeros_like(
-    array: Any, dtype: DTypeLike | None = None, order: str = "K", shape: Any = None, *, access: str | None = None
+    array: Any,
+    dtype: DTypeLike | None = None,
+    order: str = "K",
+    shape: Any = None,
+    *,
+    access: str | None = None,
 ) -> Buffer:
     return full_like(array, None, dtype, order, shape, access=access)
 
@@ -105,6 +118,11 @@ empty_like = zeros_like
 
 
 def ones_like(
-    array: Any, dtype: DTypeLike | None = None, order: str = "K", shape: Any = None, *, access: str | None = None
+    array: Any,
+    dtype: DTypeLike | None = None,
+    order: str = "K",
+    shape: Any = None,
+    *,
+    access: str | None = None,
 ) -> Buffer:
     return full_like(array, 1, dtype, order, shape, access=access)

@@ -55,7 +55,9 @@ class LoadedKernel:
         link = self.link
         if len(arguments) != self._count:
             names = ", ".join(parameter.name for parameter in self.signature.parameters)
-            raise TypeError(f"{self.signature.name}({names}) takes {self._count} arguments, got {len(arguments)}")
+            raise TypeError(
+                f"{self.signature.name}({names}) takes {self._count} arguments, got {len(arguments)}"
+            )
         if queue._id and (queue.device, queue.kind) not in self._pins:
             self._check_pin(queue)
         views: tuple[int, ...] = ()
@@ -68,7 +70,9 @@ class LoadedKernel:
             else:
                 raise self._not_a_usable_buffer(position, buffer)
         packer = self._checked.get(views) or self._check(views, arguments)
-        scalars = packer.pack([arguments[i] for i in self._scalar_positions]) if self._scalar_positions else b""
+        scalars = (
+            packer.pack([arguments[i] for i in self._scalar_positions]) if self._scalar_positions else b""
+        )
         if self._local_positions:
             geometry += tuple([self._local_size(i, arguments[i]) for i in self._local_positions])
         message = Launch(0, queue._id, self._id, views, scalars, geometry)

@@ -135,7 +135,9 @@ class Rings:
         if step:
             size = step >> _BYTES_SHIFT
             if size > CAPACITY or len(self._held) > MAX_MESSAGE_BYTES:
-                raise Garbled(f"the ring's counters are wrong, or a message is over {MAX_MESSAGE_BYTES} bytes")
+                raise Garbled(
+                    f"the ring's counters are wrong, or a message is over {MAX_MESSAGE_BYTES} bytes"
+                )
             start = self._in_start + self._read_at
             first = CAPACITY - self._read_at
             if size <= first:

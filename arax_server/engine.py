@@ -52,7 +52,9 @@ class Engine:
         self.kernels = find_kernels(start.config.kernels.folders)
         self.installed = {name: Launchable(each.signature, each) for name, each in self.kernels.items()}
         self.infos = discover(start.config).devices
-        self.max_buffer_bytes = max(info.memory_bytes for info in self.infos if not info.is_cpu or info is self.infos[0])
+        self.max_buffer_bytes = max(
+            info.memory_bytes for info in self.infos if not info.is_cpu or info is self.infos[0]
+        )
         self.scheduler = Scheduler(self.infos, Ledger(mmap.mmap(ledger, 0)), start.config.helpers.max)
         self.sessions: dict[Client, Session] = {}
         self.helpers: dict[Site, Helper] = {}
@@ -178,7 +180,9 @@ class Engine:
         helper = self.helpers.pop(site, None)
         if not site.closing:
             self.helper_crashes += 1
-            log.warning("lost a helper of %s: %s", f"client {site.owner.number}" if site.owner else "ours", reason)
+            log.warning(
+                "lost a helper of %s: %s", f"client {site.owner.number}" if site.owner else "ours", reason
+            )
         progress = helper.progress if helper else lambda device, lane: (0, 0)
         for client in recovery.write_off(self.scheduler, site, reason, progress):
             if client.gone:

@@ -68,7 +68,9 @@ class HostAccess:
             assert isinstance(request, p.Read)
             assert buffer.home is not None
             start = buffer.home.offset + request.offset
-            self._order.reply(self._client, p.Answer(op.id, buffer.home.arena.memory[start : start + request.nbytes]))
+            self._order.reply(
+                self._client, p.Answer(op.id, buffer.home.arena.memory[start : start + request.nbytes])
+            )
         self._order.end(op)
 
     def _share(self, op: Op, buffer: Buffer) -> None:

@@ -29,4 +29,8 @@ def log_to_stderr() -> None:
 
 
 def how_it_ended(code: int) -> str:
-    return f"was ended by signal {-code} ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+    return (
+        f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        if code < 0
+        else f"exited with status {code}"
+    )

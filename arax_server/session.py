@@ -101,14 +101,18 @@ class Session:
         client.gone = True
         if reason:
             log.warning("closed client %d (%r): %s", client.number, self.name, reason)
-            client.replies.append(p.Failed(0, "unavailable", f"the server closed the connection: {reason}", 0))
+            client.replies.append(
+                p.Failed(0, "unavailable", f"the server closed the connection: {reason}", 0)
+            )
         for reply in client.replies:
             self.peer.send(p.encode(reply))
         client.replies.clear()
         self.peer.close()
         self._access.close()
-        for table in (*self._tables, self._calls, self._users):
+        for table in self._tables:
             table.clear()
+        self._calls.clear()
+        self._users.clear()
         self._server.leave(self)
 
     def serve(self, op: Op) -> None:
@@ -138,7 +142,9 @@ class Session:
             for number in _ids(key, call):
                 self._users.setdefault(number, set()).add(key)
         if len(launch.scalars) != call.scalar_bytes:
-            raise ValueError(f"{call.name} takes {call.scalar_bytes} bytes of scalars, got {len(launch.scalars)}")
+            raise ValueError(
+                f"{call.name} takes {call.scalar_bytes} bytes of scalars, got {len(launch.scalars)}"
+            )
         return call
 
     def _forget(self, user: _CallKey | Graph) -> None:

@@ -58,7 +58,12 @@ def report(engine: Engine) -> dict[str, Any]:
         "helper_crashes": engine.helper_crashes,
         "transfers": scheduler.placement.counts,
         "kernels": [
-            {"name": name, "declaration": kernel.declaration, "summary": kernel.summary, "kinds": kernel.kinds}
+            {
+                "name": name,
+                "declaration": kernel.declaration,
+                "summary": kernel.summary,
+                "kinds": kernel.kinds,
+            }
             for name, kernel in sorted(engine.kernels.items())
         ],
     }

@@ -65,7 +65,10 @@ class Supervisor:
                 raise ServeError(f"{path} exists and is not a socket")
             with socket.socket(socket.AF_UNIX, kind) as probe:
                 probe.setblocking(False)
-                if not os.path.exists(self._path + LOCAL_SUFFIX) and probe.connect_ex(path) != errno.ECONNREFUSED:
+                if (
+                    not os.path.exists(self._path + LOCAL_SUFFIX)
+                    and probe.connect_ex(path) != errno.ECONNREFUSED
+                ):
                     raise ServeError(f"another program listens at {path}")
             os.unlink(path)  # a killed server's: we hold the lock
         listener = socket.socket(socket.AF_UNIX, kind)

@@ -10,12 +10,21 @@ NUMBERS = ("float32", "float64", "int8", "int16", "int32", "int64", "uint8", "ui
 SOURCES = ("basics.cl", "basics.cu")
 
 noop = Kernel("noop()", "Does nothing", work=lambda: 0)
-fill = Kernel("fill(out: write T[...], value: T)", "out[...] = value", types=NUMBERS, work=lambda out, _: out.size)
-copy = Kernel("copy(x: read T[...], out: write T[...])", "out[...] = x", types=NUMBERS, work=lambda x, _: x.size)
-tile = Kernel(
-    "tile(out: write T[rows, n], row: read T[n])", "out[...] = row", types=NUMBERS, work=lambda out, _: out.size
+fill = Kernel(
+    "fill(out: write T[...], value: T)", "out[...] = value", types=NUMBERS, work=lambda out, _: out.size
 )
-axpy = Kernel("axpy(a: T, x: read T[...], y: update T[...])", "y += a * x", types=NUMBERS, work=lambda a, x, y: x.size)
+copy = Kernel(
+    "copy(x: read T[...], out: write T[...])", "out[...] = x", types=NUMBERS, work=lambda x, _: x.size
+)
+tile = Kernel(
+    "tile(out: write T[rows, n], row: read T[n])",
+    "out[...] = row",
+    types=NUMBERS,
+    work=lambda out, _: out.size,
+)
+axpy = Kernel(
+    "axpy(a: T, x: read T[...], y: update T[...])", "y += a * x", types=NUMBERS, work=lambda a, x, y: x.size
+)
 
 _CHUNK = 1 << 16  # elements; the temporary stays in the cache
 

@@ -87,6 +87,14 @@ def plan_pathfinder(wall: Operand, out: Operand) -> list[Step] | None:
         return None  # a launch for each row would be slower than the host
     targets: list[Operand | Scratch] = [out, Scratch("other", out.nbytes)]
     return [
-        step_over("pathfinder", columns, wall, targets[(rows - row) % 2], targets[(rows - 1 - row) % 2], row, columns)
+        step_over(
+            "pathfinder",
+            columns,
+            wall,
+            targets[(rows - row) % 2],
+            targets[(rows - 1 - row) % 2],
+            row,
+            columns,
+        )
         for row in range(rows)
     ]

@@ -57,7 +57,9 @@ def matmul_with_arrays(a: Any, b: Any, out: Any) -> None:
 @matmul.source("matmul.cl")
 def plan_matmul(a: Operand, b: Operand, out: Operand) -> list[Step]:
     (m, k), n = a.shape, b.shape[1]
-    strides = [size for each in (a, b, out) for size in ((1, each.shape[0]) if each.fortran else (each.shape[1], 1))]
+    strides = [
+        size for each in (a, b, out) for size in ((1, each.shape[0]) if each.fortran else (each.shape[1], 1))
+    ]
     grid = (-(-n // _MATMUL_TILE), -(-m // _MATMUL_TILE))
     return [step("matmul", grid, (_MATMUL_TILE, _MATMUL_TILE), a, b, out, m, k, n, *strides)]
 

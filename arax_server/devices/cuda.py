@@ -130,7 +130,12 @@ class CudaBackend(Backend):
         with self._copier() as copier:
             _enable_peer_access(self._ordinal, source.ordinal)
             runtime.memcpyPeerAsync(
-                block.pointer.ptr, self._ordinal, source.pointer.ptr, source.ordinal, nbytes, copier.stream.ptr
+                block.pointer.ptr,
+                self._ordinal,
+                source.pointer.ptr,
+                source.ordinal,
+                nbytes,
+                copier.stream.ptr,
             )
             copier.wait(nbytes)
 
@@ -148,7 +153,9 @@ class CudaBackend(Backend):
         runtime.setDevice(self._ordinal)
         if callable(program):
             return _Launch(_on_stream(bind_function(program, operands, _as_array)), plain=False, slow=True)
-        values = [each.memory.pointer + each.offset if isinstance(each, Window) else each for each in operands]
+        values = [
+            each.memory.pointer + each.offset if isinstance(each, Window) else each for each in operands
+        ]
         launches = [_prepare_step(program[step.entry], step, values) for step in steps if all(step.grid)]
         extras = {each for step in steps for each in step.arguments if isinstance(each, Scratch | Fault)}
 
@@ -167,7 +174,9 @@ class CudaBackend(Backend):
                 launch(batch, packed)
 
         if not all(isinstance(launch, _Launch) and launch.plain for launch in launches):
-            return _Launch(one_by_one, plain=False, slow=any(getattr(each, "slow", False) for each in launches))
+            return _Launch(
+                one_by_one, plain=False, slow=any(getattr(each, "slow", False) for each in launches)
+            )
         runtime.setDevice(self._ordinal)
         capture = _Batch(self._lane(EXPRESS))
         capture.stream = self._recorder
@@ -248,7 +257,9 @@ def _by_value(data: bytes) -> Any:
 def _prepare_step(function: Any, step: Step, values: list[Any]) -> Callable[[Any, bytes, Any], None]:
     arguments = [values[each.index] if isinstance(each, Operand) else each for each in step.arguments]
     slots = [(position, each) for position, each in enumerate(arguments) if isinstance(each, Scalar)]
-    extras = [(position, each) for position, each in enumerate(arguments) if isinstance(each, Scratch | Fault)]
+    extras = [
+        (position, each) for position, each in enumerate(arguments) if isinstance(each, Scratch | Fault)
+    ]
     arguments = [_by_value(each.data) if isinstance(each, Constant) else each for each in arguments]
     packed = b""
 

@@ -86,7 +86,7 @@ class Copier:
 
 
 def _pin(block: Block, host: Bytes) -> bool:
-    """Whether this block has `host` pinned. Another block's pin may be of pages that were since given back."""
+    """Whether this block has `host` pinned. Another block's pin may be of pages since given back."""
     address = host.ctypes.data
     block.transfers += 1
     if block.pinned_address or block.transfers < 2 or host.size < PIN_FROM_BYTES or host.flags.owndata:

@@ -88,7 +88,9 @@ def _working(candidates: list[DeviceInfo], skipped: list[Skipped]) -> Iterator[D
                 in_place = opencl_platforms.computes_in_place(info.locator)
             except Exception as error:
                 fix = 'update this runtime; for the CPU, pip install ".[cpu]" gives a working one'
-                skipped.append(Skipped(info.description, f"it cannot run a kernel: {_first_line(error)}", fix))
+                skipped.append(
+                    Skipped(info.description, f"it cannot run a kernel: {_first_line(error)}", fix)
+                )
             else:
                 yield msgspec.structs.replace(info, in_place=in_place)
 
@@ -125,7 +127,9 @@ def _configure(table: DeviceConfig, candidates: list[DeviceInfo], skipped: list[
         wanted = "" if table.match is None else f" that matches {table.match!r}"
         facts = [f"{index}: {each.description}" for index, each in enumerate(of_kind)]
         facts += [f"{each.what}: {each.why}; {each.fix}" for each in skipped]
-        raise ConfigError("\n  ".join([f"{where}: there is no working {table.backend} device{wanted}", *facts]))
+        raise ConfigError(
+            "\n  ".join([f"{where}: there is no working {table.backend} device{wanted}", *facts])
+        )
     if table.cores and not info.is_cpu:
         raise ConfigError(f"{where}: cores is for CPU devices, and this is {info.description}")
     if not set(table.cores or ()) <= (allowed := os.sched_getaffinity(0)):

@@ -5,7 +5,6 @@ import mmap
 import os
 import socket
 import subprocess
-import sys
 import threading
 from collections.abc import Callable, Sequence
 

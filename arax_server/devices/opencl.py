@@ -81,7 +81,9 @@ class _Batch:
                 if end == begin:
                     seconds.append(0.0)
                     continue
-                nanoseconds = events[end - 1].get_profiling_info(_END) - events[begin].get_profiling_info(_START)
+                nanoseconds = events[end - 1].get_profiling_info(_END) - events[begin].get_profiling_info(
+                    _START
+                )
                 seconds.append(nanoseconds * 1e-9)
                 begin = end
         except cl.Error as error:
@@ -164,7 +166,9 @@ class OpenCLBackend(Backend):
     def _memory(self, window: Window, windows: list[Window], staged: list[tuple[Any, Window]]) -> Any:
         memory, offset, nbytes = window.memory, window.offset, window.layout.nbytes
         if self.info.in_place:
-            return cl.Buffer(self._context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory[offset : offset + nbytes])
+            return cl.Buffer(
+                self._context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory[offset : offset + nbytes]
+            )
         if offset % self._alignment == 0:
             return memory.get_sub_region(offset, nbytes) if offset else memory
         # A sub-buffer must be aligned, so this view is copied out for the launch, and back after it.
@@ -232,12 +236,18 @@ class OpenCLBackend(Backend):
             for extra in extras
         }
         for copy, window in staged:
-            issued(cl.enqueue_copy(queue, copy, window.memory, src_offset=window.offset, byte_count=copy.size))
+            issued(
+                cl.enqueue_copy(queue, copy, window.memory, src_offset=window.offset, byte_count=copy.size)
+            )
         for launch in launches:
             launch(batch, scalars, temporaries)
         for copy, window in staged:
             if window.written:
-                issued(cl.enqueue_copy(queue, window.memory, copy, dst_offset=window.offset, byte_count=copy.size))
+                issued(
+                    cl.enqueue_copy(
+                        queue, window.memory, copy, dst_offset=window.offset, byte_count=copy.size
+                    )
+                )
         for extra in extras:
             if isinstance(extra, Fault):
                 flag = np.zeros(1, np.int32)
@@ -257,7 +267,9 @@ class OpenCLBackend(Backend):
         if not self.info.is_cpu:
             return None
         buffer = cl.Buffer(self._context, cl.mem_flags.USE_HOST_PTR, hostbuf=word)
-        return lambda batch, value: batch.events.append(cl.enqueue_fill_buffer(batch.queue, buffer, value, 0, 8))
+        return lambda batch, value: batch.events.append(
+            cl.enqueue_fill_buffer(batch.queue, buffer, value, 0, 8)
+        )
 
     def start(self, lane: int, launchers: list[Launcher], scalars: list[bytes]) -> Callable[[], Outcome]:
         queue = self._lanes.get(lane)

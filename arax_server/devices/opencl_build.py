@@ -30,7 +30,11 @@ def build(context: Any, source: Source) -> Any:
         return cl.Program(context, text or " ").build([*options, "-cl-kernel-arg-info"])
     except cl.Error as error:
         lines = [line for line in str(error).splitlines() if line.strip()]
-        log = [line for line in lines if not line.startswith(("clBuildProgram", "Build on", "(options", "(source"))]
+        log = [
+            line
+            for line in lines
+            if not line.startswith(("clBuildProgram", "Build on", "(options", "(source"))
+        ]
         raise LaunchError("\n".join(log) or f"{lines[0]} (options: {' '.join(options)})") from None
 
 
@@ -41,13 +45,18 @@ def _quoted(option: str) -> str:
 def describe(context: Any, program: Any, source: Source) -> Signature:
     names = [name for name in program.kernel_names.split(";") if name]
     if source.describe not in names:
-        raise LaunchError(f"the source has no kernel named {source.describe!r}; it has: {', '.join(names) or 'none'}")
+        raise LaunchError(
+            f"the source has no kernel named {source.describe!r}; it has: {', '.join(names) or 'none'}"
+        )
     kernel = cl.Kernel(program, source.describe)
     info, spaces = cl.kernel_arg_info, cl.kernel_arg_address_qualifier
     declared = [kernel.get_arg_info(index, info.TYPE_NAME).strip() for index in range(kernel.num_args)]
     parameters = []
     for index, spelled in enumerate(declared):
-        name, space = kernel.get_arg_info(index, info.NAME), kernel.get_arg_info(index, info.ADDRESS_QUALIFIER)
+        name, space = (
+            kernel.get_arg_info(index, info.NAME),
+            kernel.get_arg_info(index, info.ADDRESS_QUALIFIER),
+        )
         is_pointer = spelled.endswith("*")
         if not is_pointer and (space != spaces.PRIVATE or spelled in ("sampler_t", "queue_t")):
             raise LaunchError(f"argument '{name}' is a {spelled}; only pointers and values can be passed")

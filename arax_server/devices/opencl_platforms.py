@@ -30,7 +30,9 @@ def _pip_runtime() -> str | None:
         files = importlib.metadata.files("intel-opencl-rt") or []
     except importlib.metadata.PackageNotFoundError:
         return None
-    return next((os.path.abspath(str(file.locate())) for file in files if file.name == "libintelocl.so"), None)
+    return next(
+        (os.path.abspath(str(file.locate())) for file in files if file.name == "libintelocl.so"), None
+    )
 
 
 @functools.cache
@@ -40,7 +42,9 @@ def platforms() -> list[Any]:
     runtime = _pip_runtime()
     with tempfile.TemporaryDirectory() as folder:
         if runtime and (given is None or os.path.isdir(given)):
-            for icd in Path(given or os.environ.get("OPENCL_VENDOR_PATH", "/etc/OpenCL/vendors")).glob("*.icd"):
+            for icd in Path(given or os.environ.get("OPENCL_VENDOR_PATH", "/etc/OpenCL/vendors")).glob(
+                "*.icd"
+            ):
                 if os.access(icd, os.R_OK):
                     shutil.copy(icd, folder)
             Path(folder, "arax-intel-cpu.icd").write_text(runtime + "\n")

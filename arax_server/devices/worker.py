@@ -145,7 +145,8 @@ class Worker:
         marker = self._markers[key]
         if marker is None:
             return backend.start(run.lane, launchers, run.scalars)
-        marked, scalars, positions = [], [], []
+        marked: list[Launcher] = []
+        scalars, positions = [], []
         for index, launcher in enumerate(launchers):
             positions.append(len(marked))
             marked.append(launcher)
@@ -157,7 +158,9 @@ class Worker:
 
         def without_marks() -> Outcome:
             seconds, errors = finish()
-            failed = {index: errors[at] for index, at in enumerate(positions) if at in errors} if errors else {}
+            failed = (
+                {index: errors[at] for index, at in enumerate(positions) if at in errors} if errors else {}
+            )
             return [seconds[at] for at in positions], failed
 
         return without_marks
@@ -210,7 +213,9 @@ class Worker:
         if not self._backends[device].lanes_contend:
             return (device, lane) not in self._outstanding
         locator = self._infos[device].locator
-        return not any(self._infos[other].locator == locator and t != "load" for other, t in self._outstanding)
+        return not any(
+            self._infos[other].locator == locator and t != "load" for other, t in self._outstanding
+        )
 
     def _hand_off(self, device: int, thread: object, job: Job) -> None:
         key = (device, thread)

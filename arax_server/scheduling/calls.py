@@ -47,7 +47,9 @@ class Launchable:
         if generic not in self.programs:
             kernel = self.installed
             assert kernel is not None
-            code: dict[str, Source | Function] = {k: Function(kernel.file, kernel.name) for k in kernel.functions}
+            code: dict[str, Source | Function] = {
+                k: Function(kernel.file, kernel.name) for k in kernel.functions
+            }
             code |= {kind: Source(text, generic=generic) for kind, text in kernel.sources.items()}
             self.programs[generic] = Program(kernel.name, code, kernel.speeds)
         return self.programs[generic]
@@ -165,8 +167,12 @@ def _segment(parts: list[tuple[Call, bytes]]) -> Call:
     programs = tuple(dict.fromkeys(call.programs[0] for call in calls))
     name = f"a graph of {', '.join(dict.fromkeys(program.name for program in programs))}"
     first = calls[0]
-    segment = Call(name=name, programs=programs, devices=first.devices, parts=tuple(parts), problem=first.problem)
-    _set_buffers(segment, [(b, b in call.writes, b in call.overwrites) for call in calls for b in call.buffers])
+    segment = Call(
+        name=name, programs=programs, devices=first.devices, parts=tuple(parts), problem=first.problem
+    )
+    _set_buffers(
+        segment, [(b, b in call.writes, b in call.overwrites) for call in calls for b in call.buffers]
+    )
     profiles = [call.profile for call, _ in parts if call.profile]
     segment.profile = Profile.of_series(profiles, [device.info.kind for device in first.devices])
     return segment

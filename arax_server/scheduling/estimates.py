@@ -69,7 +69,9 @@ class Profile:
             kind: sum(paces) / sum(pace / part.speeds[kind] for pace, part in zip(paces, parts, strict=True))
             for kind in kinds
         }
-        return cls(sum(paces) / _SECONDS_PER_WORK, speeds, all(each.may_be_brief for each in parts), len(parts))
+        return cls(
+            sum(paces) / _SECONDS_PER_WORK, speeds, all(each.may_be_brief for each in parts), len(parts)
+        )
 
     def on(self, info: DeviceInfo) -> Estimate:
         estimate = self.estimates.get(info.name)

@@ -16,7 +16,7 @@ import msgspec
 from arax_client.protocol import Message, Reply
 from arax_client.signature import Layout, Signature
 from arax_server.devices import commands
-from arax_server.devices.commands import EXPRESS, DeviceInfo, Function, Scalar, Source
+from arax_server.devices.commands import EXPRESS, Command, DeviceInfo, Function, Scalar, Source
 from arax_server.memory.copies import Budget, Copies, Memory
 from arax_server.memory.homes import Homes
 from arax_server.registry.steps import Step
@@ -69,7 +69,7 @@ class View(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Program:
-    """A kernel's code for one element type. A client's own is `private`: it runs only in that client's helper."""
+    """A kernel's code for one element type. A client's own is `private`: it runs only in its helper."""
 
     name: str
     code: dict[str, Source | Function]  # by kind of device
@@ -185,7 +185,7 @@ class Site:
     cores: tuple[int, ...] = ()
     owner: Client | None = None
     executors: dict[Device, Executor] = field(default_factory=dict)
-    commands: list[commands.Command] = field(default_factory=list)
+    commands: list[Command] = field(default_factory=list)
     arenas: set[int] = field(default_factory=set)
     jobs: int = 0  # runs, transfers and loads under way
     idle_since: float = 0.0

@@ -79,7 +79,9 @@ class Order:
             seconds = replay.seconds
         if op.id and not (replay and replay.remaining):
             client.tasks_done += op.request is None
-            self.reply(client, failed(op.id, failure) if failure else protocol.Done([op.id], [seconds], device))
+            self.reply(
+                client, failed(op.id, failure) if failure else protocol.Done([op.id], [seconds], device)
+            )
         self.end(op)
 
     def end(self, op: Op) -> None:

@@ -85,7 +85,9 @@ class Placement:
         if is_new:
             buffer.allocate(memory, self._sites.new_id())
         fields["block"] = memory.blocks[buffer]
-        return self._start(executor.site, executor.device.index, buffer, memory, fields, contents_matter, is_new)
+        return self._start(
+            executor.site, executor.device.index, buffer, memory, fields, contents_matter, is_new
+        )
 
     def _peer(self, buffer: Buffer, memory: Memory) -> Memory | None:
         """A device that can copy straight to `memory`, if the home cannot supply the data."""
@@ -112,7 +114,9 @@ class Placement:
             source = min(buffer.valid, key=lambda each: self._sites.holders[each].site.is_helper)
             site, device = self._sites.holders[source].site, self._sites.holders[source].device.index
             fields = {"action": "download", "block": source.blocks[buffer]}
-        return self._start(site, device, buffer, self.home, fields | self._home_range(buffer, site), True, False)
+        return self._start(
+            site, device, buffer, self.home, fields | self._home_range(buffer, site), True, False
+        )
 
     def _give_home(self, buffer: Buffer) -> Home:
         client = buffer.client
@@ -141,7 +145,9 @@ class Placement:
         is_new: bool,
     ) -> Transfer:
         command = c.Transfer(self._sites.new_id(), device, nbytes=buffer.size, **fields)
-        transfer = self.transfers[command.id] = Transfer(command, site, buffer, destination, validates, is_new)
+        transfer = self.transfers[command.id] = Transfer(
+            command, site, buffer, destination, validates, is_new
+        )
         buffer.arriving[destination] = transfer
         buffer.owner = None
         buffer.client.out_on_devices += 1
@@ -178,7 +184,9 @@ class Placement:
             transfer.buffer.deallocate(transfer.destination)
         for op in transfer.needed_by:
             if op.failure is None and op.queue.pending and op.queue.pending[0] is op:
-                op.failure = Failure(kind, f"{name} {what} {transfer.buffer.nbytes:,} bytes: {event.error}", op.id)
+                op.failure = Failure(
+                    kind, f"{name} {what} {transfer.buffer.nbytes:,} bytes: {event.error}", op.id
+                )
 
     def _end(self, transfer: Transfer) -> None:
         del self.transfers[transfer.command.id], transfer.buffer.arriving[transfer.destination]

@@ -32,7 +32,9 @@ def choose(op: Op, options: Sequence[Option], home: Memory) -> tuple[Option, Opt
         return options[0], options[0]
     assert op.call.profile is not None
     estimates = [op.call.profile.on(option.device.info) for option in options]
-    costs = [_cost(op, option, each.expected(), home) for option, each in zip(options, estimates, strict=True)]
+    costs = [
+        _cost(op, option, each.expected(), home) for option, each in zip(options, estimates, strict=True)
+    ]
     now = best = min(range(len(costs)), key=costs.__getitem__)
     if not options[best].loaded:
         now = min(range(len(costs)), key=lambda i: costs[i] + (0 if options[i].loaded else _LOAD_SECONDS))
@@ -53,7 +55,9 @@ def _cost(op: Op, option: Option, run_seconds: float, home: Memory) -> float:
     if executor is not None:
         seconds += run_seconds * len(executor.line)
     if queue.in_flight and queue.lane.executor is not executor:
-        seconds += _SWITCH_SECONDS + (0 if queue.lane.executor.device in device.rivals else queue.lane.seconds)
+        seconds += _SWITCH_SECONDS + (
+            0 if queue.lane.executor.device in device.rivals else queue.lane.seconds
+        )
     memory = executor.memory if executor else home if device.info.in_place else None
     # What is moved for this task is likely to serve those queued behind it too.
     return seconds + _moving_seconds(op.call, memory, home) / min(len(queue.pending), _MOST_LOOKAHEAD)
@@ -63,7 +67,11 @@ def _moving_seconds(call: Call, memory: Memory | None, home: Memory) -> float:
     """An output that lives elsewhere counts too: its readers are probably there."""
     seconds = 0.0
     for buffer in call.buffers:
-        if memory not in buffer.valid and memory not in buffer.arriving and (buffer.valid or memory is not home):
+        if (
+            memory not in buffer.valid
+            and memory not in buffer.arriving
+            and (buffer.valid or memory is not home)
+        ):
             seconds += _TRANSFER_SECONDS + (buffer.nbytes / _BYTES_PER_SECOND if buffer.valid else 0)
     return seconds
 
@@ -75,4 +83,6 @@ def shortfall(call: Call, device: Device, memory: Memory | None) -> str:
     sizes = [buffer.size for buffer in call.buffers if memory not in buffer.allocated]
     if max(sizes, default=-math.inf) > device.info.max_allocation:
         return f"{device.info.name} allows {device.info.max_allocation:,} bytes a buffer, not {max(sizes):,}"
-    return device.budget.shortfall(sum(sizes)) if device.budget.used + sum(sizes) > device.budget.limit else ""
+    return (
+        device.budget.shortfall(sum(sizes)) if device.budget.used + sum(sizes) > device.budget.limit else ""
+    )

@@ -93,7 +93,10 @@ class Scheduler:
                 or lane.seconds > lane.window
                 or (call.buffers and not _resident(call, lane.executor.memory))
             ):
-                route = self._assign(op) if op.request is None else self._grant(op)
+                if op.request is None:
+                    route = self._assign(op)
+                else:
+                    self._grant(op)
                 if route is None:
                     if op.failure is not None or not pending:
                         continue
@@ -163,7 +166,9 @@ class Scheduler:
             loaded = True
             for program in call.programs:
                 if device in program.errors:
-                    message = f"{program.name} does not build on {device.info.name}:\n{program.errors[device]}"
+                    message = (
+                        f"{program.name} does not build on {device.info.name}:\n{program.errors[device]}"
+                    )
                     failure = failure or Failure("compile", message, op.id)
                     break
                 if executor not in program.loaded:
@@ -311,13 +316,21 @@ def _resident(call: Call, memory: Memory) -> bool:
 
 
 def _has_room(executor: Executor, line: Line) -> bool:
-    return bool(executor.free_lanes) if line is executor.line else executor.express.seconds <= executor.express.window
+    return (
+        bool(executor.free_lanes)
+        if line is executor.line
+        else executor.express.seconds <= executor.express.window
+    )
 
 
 def _check(site: Site, batch: Batch, event: c.Ran) -> None:
     """A helper's memory may have been overwritten by the code that it runs."""
     count = len(batch.ops)
-    if batch.lane.executor.site is not site or batch.lane.batches[0] is not batch or len(event.seconds) != count:
+    if (
+        batch.lane.executor.site is not site
+        or batch.lane.batches[0] is not batch
+        or len(event.seconds) != count
+    ):
         raise LookupError("not a batch of this site")
     if not all(0 <= position < count for position in event.errors):
         raise LookupError("no such position")

@@ -18,7 +18,9 @@ _LOADS_TO_BLAME = 2
 
 
 class Sites:
-    def __init__(self, infos: Sequence[c.DeviceInfo], most_helpers: int, wake: Callable[[Queue], None]) -> None:
+    def __init__(
+        self, infos: Sequence[c.DeviceInfo], most_helpers: int, wake: Callable[[Queue], None]
+    ) -> None:
         self.new_id = itertools.count(1).__next__
         self.devices = [Device(i, info, Budget(info.name, info.memory_bytes)) for i, info in enumerate(infos)]
         self.home = Memory(self.devices[0].budget, is_device=False)
@@ -84,7 +86,7 @@ class Sites:
         self.private.pop(site, None)
         del (site.owner.sites if site.owner else self.shared)[site.cores]
         for number in [number for number, (_, executor) in self.loads.items() if executor.site is site]:
-            program, executor = self.loads[number]
+            program, _ = self.loads[number]
             program.crashed_loads += 1
             blamed = program.crashed_loads >= _LOADS_TO_BLAME  # once may be another kernel's doing
             self._end_load(number, f"building it failed: {reason}" if blamed else "")
@@ -96,7 +98,7 @@ class Sites:
             self._wake(queue)
 
     def load(self, programs: Sequence[Program], executor: Executor, waiter: Queue | None) -> bool:
-        """Whether they are all there. If not, they are on their way, and `waiter` is woken as each arrives."""
+        """Whether they are all there. If not, they are on their way, and each wakes `waiter`."""
         missing = [program for program in programs if executor not in program.loaded]
         for program in missing:
             if executor not in program.loading:
@@ -104,7 +106,9 @@ class Sites:
                 program.loading[executor] = []
                 self.loads[number] = program, executor
                 executor.site.jobs += 1
-                executor.site.tell(c.Load(number, executor.device.index, program.code[executor.device.info.kind]))
+                executor.site.tell(
+                    c.Load(number, executor.device.index, program.code[executor.device.info.kind])
+                )
             if waiter is not None:
                 program.loading[executor].append(waiter)
         return not missing
@@ -145,7 +149,9 @@ class Sites:
             else:
                 operands = [self._span(*o, executor) if isinstance(o, tuple) else o for o in call.operands]
                 program = call.programs[0].loaded[executor]
-                executor.site.tell(c.Prepare(number, device.index, program, call.steps[device.info.kind], operands))
+                executor.site.tell(
+                    c.Prepare(number, device.index, program, call.steps[device.info.kind], operands)
+                )
             for stale in [each for each in call.routes if each and each.site.closed]:
                 del call.routes[stale]
             route = call.routes[executor] = Route(number, executor.site, call.profile.on(device.info))
@@ -156,4 +162,6 @@ class Sites:
         if executor.memory is not self.home:
             return c.Span(executor.memory.blocks[buffer], offset, layout, written)
         assert buffer.home is not None
-        return c.Span(self.attach(executor.site, buffer.home.arena), buffer.home.offset + offset, layout, written)
+        return c.Span(
+            self.attach(executor.site, buffer.home.arena), buffer.home.offset + offset, layout, written
+        )

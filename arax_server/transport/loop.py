@@ -148,4 +148,4 @@ class RingPort:
             self._loop.awake = tuple(port for port in self._loop.awake if port is not self)
             self._loop.unwatch(self.rings.socket.fileno())
             self.rings.socket.close()
-            self._on_batch = self._on_close = lambda _: None  # they refer back to us
+            self._on_batch, self._on_close = lambda _: None, lambda _: None  # they refer back to us

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 
 from arax_client.protocol import VERSION, Failed, Hello, Message, Request, Welcome
 
 _decode_request = msgspec.msgpack.Decoder(Request).decode
-_decode_requests = msgspec.msgpack.Decoder(list[Request]).decode
+_decode_requests: Callable[[bytes], list[Any]] = msgspec.msgpack.Decoder(list[Request]).decode
 _split = msgspec.msgpack.Decoder(list[msgspec.Raw]).decode
 _UNREADABLE = (msgspec.DecodeError, UnicodeError, RecursionError, OverflowError)
 

@@ -21,14 +21,16 @@ class Router:
         self.clogged: set[RouterPeer] = set()
         self._admit = admit
         self._due = False
-        self._socket = zmq.Context.instance().socket(zmq.ROUTER)
+        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
         self._socket.router_mandatory = True
         self._socket.maxmsgsize = MAX_MESSAGE_BYTES
         self._socket.rcvhwm = self._socket.sndhwm = 64
         self._socket.linger = 200
         path = listener.getsockname()
         listener.setblocking(False)
-        self._socket.setsockopt(zmq.USE_FD, listener.detach())  # the supervisor's, so the path is never stolen
+        self._socket.setsockopt(
+            zmq.USE_FD, listener.detach()
+        )  # the supervisor's, so the path is never stolen
         self._socket.bind(f"ipc://{path}")
         loop.watch(self._socket.fileno(), self._service)
         self._service_soon()
