@@ -9,6 +9,9 @@ import numpy as np
 
 from arax_client.signature import GENERIC, Parameter, Signature, scalar_formats
 
+# What `struct` converts faithfully. It would drop the imaginary part of a NumPy complex number.
+_CONVERTIBLE = frozenset([int, float, bool, *(np.dtype(code).type for code in "bBhHiIlLqQefd")])
+
 
 class LocalMemory:
     """Stands for a `local` pointer argument: `nbytes` of memory shared by each block."""
@@ -33,7 +36,7 @@ class ScalarPacker:
         self._plain = not any(code.endswith("s") for code in self._formats)
 
     def pack(self, values: list[Any]) -> bytes:
-        if self._plain:
+        if self._plain and _CONVERTIBLE.issuperset(map(type, values)):
             try:
                 return self._pack(*values)
             except (struct.error, OverflowError, TypeError):

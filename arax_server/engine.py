@@ -134,6 +134,8 @@ class Engine:
             self._upkeep.freed(freeing.popitem()[0], now)
         if sites.wanting_helper:
             self._upkeep.helper_wanted(now)
+        for executor in self.scheduler.contended:
+            self._upkeep.contended(executor, now)
         if now >= self._upkeep.due:
             self._upkeep.run(now)
         while sites.to_close:

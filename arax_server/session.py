@@ -271,7 +271,7 @@ class Session:
         buffer = self._view(message.buffer).buffer
 
         def answer() -> None:
-            self._answer(message.id, sorted({memory.budget.name for memory in buffer.valid}) or ["host"])
+            self._answer(message.id, sorted({memory.budget.name for memory in buffer.valid}))
 
         self._server.after_scheduling(answer)
 

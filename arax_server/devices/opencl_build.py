@@ -1,5 +1,7 @@
 """Builds OpenCL C, and reads a kernel's signature from the compiler."""
 
+import contextlib
+import os
 import re
 from typing import Any
 
@@ -16,6 +18,7 @@ _TYPES = {
 }  # fmt: skip
 _GENERIC_NAMES = {dtype: name for name, dtype in _TYPES.items()} | {"c8": "float2", "c16": "double2"}
 _BUILT_IN = [name + lanes for name in _TYPES for lanes in ("", "2", "3", "4", "8", "16") if name != "half"]
+_PYOPENCL_REMARKS = ("clBuildProgram", "Build on", "(options", "(source")
 _ENABLE_DOUBLES = "#ifdef cl_khr_fp64\n#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n#endif\n"
 
 
@@ -25,21 +28,25 @@ def build(context: Any, source: Source) -> Any:
         real = {"c8": "f4", "c16": "f8"}.get(source.generic, source.generic)
         types = f"typedef {_GENERIC_NAMES[source.generic]} T; typedef {_GENERIC_NAMES[real]} REAL;"
         text = f"{_ENABLE_DOUBLES}{types}\n#line 1\n{text}"
-    options = [_quoted(option) for option in source.options]
-    try:
-        return cl.Program(context, text or " ").build([*options, "-cl-kernel-arg-info"])
-    except cl.Error as error:
-        lines = [line for line in str(error).splitlines() if line.strip()]
-        log = [
-            line
-            for line in lines
-            if not line.startswith(("clBuildProgram", "Build on", "(options", "(source"))
-        ]
-        raise LaunchError("\n".join(log) or f"{lines[0]} (options: {' '.join(options)})") from None
+    with contextlib.ExitStack() as folders:
+        options = [_without_spaces(option, folders) for option in source.options]
+        try:
+            return cl.Program(context, text or " ").build([*options, "-cl-kernel-arg-info"])
+        except cl.Error as error:
+            lines = [line for line in str(error).splitlines() if line.strip()]
+    log = "\n".join(line for line in lines if not line.startswith(_PYOPENCL_REMARKS))
+    for used, given in zip(options, source.options, strict=True):
+        log = log.replace(used[2:] + "/", given[2:] + "/")
+    raise LaunchError(log or f"{lines[0]} (options: {' '.join(source.options)})")
 
 
-def _quoted(option: str) -> str:
-    return f'-I "{option[2:]}"' if option.startswith("-I") and " " in option else option
+def _without_spaces(option: str, folders: contextlib.ExitStack) -> str:
+    """Runtimes split their options at spaces, and disagree on quoting."""
+    if not option.startswith("-I") or re.fullmatch(r"[\w/.-]*", option) or not os.path.isdir(option[2:]):
+        return option
+    descriptor = os.open(option[2:], os.O_PATH)
+    folders.callback(os.close, descriptor)
+    return f"-I/proc/{os.getpid()}/fd/{descriptor}"
 
 
 def describe(context: Any, program: Any, source: Source) -> Signature:

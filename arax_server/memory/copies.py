@@ -32,9 +32,12 @@ class Memory:
     blocks: dict[Copies, int] = field(default_factory=dict)  # the id of each buffer's block here
 
 
-class Copies:
-    """A buffer with no valid copy at all holds its pattern, and is made wherever it is first needed."""
+# Until a buffer is written, its pattern counts as a copy: it is made wherever it is needed, and never lost.
+PATTERN = Memory(Budget("host", 0), is_device=False)
+UNTOUCHED = frozenset((PATTERN,))
 
+
+class Copies:
     __slots__ = ("allocated", "arriving", "home", "nbytes", "owner", "pattern", "row", "size", "valid")
 
     def __init__(self, nbytes: int, pattern: bytes) -> None:
@@ -43,7 +46,7 @@ class Copies:
         self.pattern = pattern
         self.home: Home | None = None
         self.row = 0  # in the ledger, once it has a home
-        self.valid: frozenset[Memory] = frozenset()
+        self.valid = UNTOUCHED
         self.owner: Memory | None = None  # set while that is the only valid copy, and no transfer reads it
         self.allocated: tuple[Memory, ...] = ()  # device memories
         self.arriving: dict[Memory, Any] = {}  # transfers under way, by destination

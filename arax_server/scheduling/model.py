@@ -192,7 +192,7 @@ class Site:
     closing: bool = False
     closed: bool = False
 
-    def tell(self, command: commands.Command) -> None:
+    def tell(self, command: Command) -> None:
         if not self.closed:
             if not self.commands:
                 self.on_command(self)
@@ -205,7 +205,7 @@ Line = list[tuple[int, int, Queue]]  # a heap: urgency, ticket, queue
 class Executor:
     """A device as driven from one site."""
 
-    __slots__ = ("device", "express", "express_line", "free_lanes", "line", "memory", "site")
+    __slots__ = ("device", "express", "express_line", "free_lanes", "handovers", "line", "memory", "site", "stalled")
 
     def __init__(self, device: Device, site: Site, memory: Memory, lanes: int) -> None:
         self.device = device
@@ -215,6 +215,8 @@ class Executor:
         self.free_lanes = [Lane(self, number) for number in range(lanes, EXPRESS, -1)]
         self.express_line: Line = []
         self.line: Line = []
+        self.handovers = 0  # how often a lane has come free
+        self.stalled = 0.0  # about how long none has, while queues waited
 
 
 class Lane:

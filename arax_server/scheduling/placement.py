@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, cast
 
 from arax_server.devices import commands as c
-from arax_server.memory.copies import Memory
+from arax_server.memory.copies import PATTERN, Memory
 from arax_server.memory.homes import Home
 from arax_server.memory.ledger import Ledger
 from arax_server.scheduling.model import Buffer, Call, Client, Failure, Op, Queue, Site, Undo
@@ -73,7 +73,7 @@ class Placement:
             return None
         executor = self._sites.holders[memory]
         fields: dict[str, Any]
-        if not contents_matter or not buffer.valid:
+        if not contents_matter or PATTERN in buffer.valid:
             # Device memory may hold another client's data, so even an output is cleared.
             fields = {"action": "fill", "pattern": buffer.pattern if contents_matter else b""}
         elif peer := self._peer(buffer, memory):
@@ -103,11 +103,11 @@ class Placement:
         zeroed, home.zeroed = home.zeroed, False
         if not contents_matter:
             return None
-        if not buffer.valid and zeroed and not any(buffer.pattern):
-            buffer.own(self.home)
+        if PATTERN in buffer.valid and zeroed and not any(buffer.pattern):
+            buffer.valid |= {self.home}
             self.mark(buffer)
             return None
-        if not buffer.valid:
+        if PATTERN in buffer.valid:
             site, device = self._sites.engine, _HOST
             fields: dict[str, Any] = {"action": "spread", "pattern": buffer.pattern}
         else:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from arax_server.memory.copies import Memory
+from arax_server.memory.copies import PATTERN, Memory
 from arax_server.scheduling.model import Call, Device, Executor, Op
 
 _BYTES_PER_SECOND = 8e9
@@ -53,7 +53,7 @@ def _cost(op: Op, option: Option, run_seconds: float, home: Memory) -> float:
         for lane in sharer.busy:
             seconds += lane.seconds
     if executor is not None:
-        seconds += run_seconds * len(executor.line)
+        seconds += run_seconds * len(executor.line) + executor.stalled
     if queue.in_flight and queue.lane.executor is not executor:
         seconds += _SWITCH_SECONDS + (
             0 if queue.lane.executor.device in device.rivals else queue.lane.seconds
@@ -67,12 +67,12 @@ def _moving_seconds(call: Call, memory: Memory | None, home: Memory) -> float:
     """An output that lives elsewhere counts too: its readers are probably there."""
     seconds = 0.0
     for buffer in call.buffers:
-        if (
-            memory not in buffer.valid
-            and memory not in buffer.arriving
-            and (buffer.valid or memory is not home)
-        ):
-            seconds += _TRANSFER_SECONDS + (buffer.nbytes / _BYTES_PER_SECOND if buffer.valid else 0)
+        if memory in buffer.valid or memory in buffer.arriving:
+            continue
+        if PATTERN not in buffer.valid:
+            seconds += _TRANSFER_SECONDS + buffer.nbytes / _BYTES_PER_SECOND
+        elif memory is not home:
+            seconds += _TRANSFER_SECONDS
     return seconds
 
 

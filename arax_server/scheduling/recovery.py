@@ -21,12 +21,7 @@ def write_off(scheduler: Scheduler, site: Site, reason: str, progress: Progress)
             clients |= {batch.client for batch in lane.batches}
             _write_off_lane(scheduler, lane, reason, *progress(executor.device.index, lane.number))
         executor.express.window = -math.inf  # queues that still point here must choose again
-        for line in (executor.line, executor.express_line):
-            for _, _, queue in line:
-                queue.parked = False
-                scheduler.order.wake(queue)
-            line.clear()
-        scheduler.contended.pop(executor, None)
+        scheduler.disband_lines(executor)
     scheduler.placement.lose(site, reason)
     scheduler.sites.remove(site, reason)
     return clients | ({site.owner} if site.owner else set())

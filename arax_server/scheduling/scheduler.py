@@ -221,6 +221,15 @@ class Scheduler:
         heapq.heappush(line, (-queue.priority, queue.ticket, queue))
         self.contended[executor] = None
 
+    def disband_lines(self, executor: Executor) -> None:
+        """Each queue chooses afresh. One that comes back keeps its place."""
+        for line in (executor.line, executor.express_line):
+            for _, _, queue in line:
+                queue.parked = False
+                self.order.wake(queue)
+            line.clear()
+        self.contended.pop(executor, None)
+
     def _serve_lines(self, executor: Executor) -> None:
         """The first in line tries again even with no lane free here: another device may have one now."""
         for line in (executor.express_line, executor.line):
@@ -296,6 +305,8 @@ class Scheduler:
             executor.device.busy.discard(lane)
             if lane.number != EXPRESS:
                 executor.free_lanes.append(lane)
+                executor.handovers += 1
+                executor.stalled = 0.0
                 queue.lane = executor.express
         batch.ops.clear()
         self.lanes_freed = bool(self.contended)

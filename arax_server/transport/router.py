@@ -12,6 +12,13 @@ from arax_server.transport.loop import Loop
 from arax_server.transport.peer import Admit, decode_one, refusal
 
 _MOST_PER_TURN = 256
+_OPTIONS = {
+    zmq.ROUTER_MANDATORY: 1,  # else it drops replies silently
+    zmq.MAXMSGSIZE: MAX_MESSAGE_BYTES,
+    zmq.RCVHWM: 64,
+    zmq.SNDHWM: 64,
+    zmq.LINGER: 200,
+}
 
 
 class Router:
@@ -22,10 +29,8 @@ class Router:
         self._admit = admit
         self._due = False
         self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.ROUTER)
-        self._socket.router_mandatory = True
-        self._socket.maxmsgsize = MAX_MESSAGE_BYTES
-        self._socket.rcvhwm = self._socket.sndhwm = 64
-        self._socket.linger = 200
+        for option, value in _OPTIONS.items():
+            self._socket.setsockopt(option, value)
         path = listener.getsockname()
         listener.setblocking(False)
         self._socket.setsockopt(
