@@ -30,7 +30,9 @@ def main_server():
 @pytest.fixture(scope="session")
 def pocl_server():
     match = opencl_runtime("Portable Computing Language")
-    with Server(device_table("pocl", match=match) + device_table("pocl-own", match=match, zero_copy=False)) as server:
+    with Server(
+        device_table("pocl", match=match) + device_table("pocl-own", match=match, zero_copy=False)
+    ) as server:
         yield server
 
 
@@ -90,12 +92,18 @@ def _on_device(request):
 _GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 # Each makes a queue on that device current, and gives the device's name.
-device = pytest.fixture(params=["host", "shared", "own1", "pinned", "pocl", "pocl-own", "mock", _GPU])(_on_device)
+device = pytest.fixture(params=["host", "shared", "own1", "pinned", "pocl", "pocl-own", "mock", _GPU])(
+    _on_device
+)
 opencl_device = pytest.fixture(params=["shared", "own1", "pinned", "pocl", "pocl-own"])(_on_device)
 
 
 @pytest.fixture(
-    params=[("own1", "own2"), ("mock", "mock-twin"), pytest.param(("cuda", "cuda-twin"), marks=pytest.mark.gpu)],
+    params=[
+        ("own1", "own2"),
+        ("mock", "mock-twin"),
+        pytest.param(("cuda", "cuda-twin"), marks=pytest.mark.gpu),
+    ],
     ids="+".join,
 )
 def twins(request):

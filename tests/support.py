@@ -57,7 +57,9 @@ def require_gpus(count=1):
 def device_table(name, backend="opencl", **keys):
     if backend == "opencl":
         keys.setdefault("match", opencl_runtime())
-    lines = [f"{key} = {json.dumps(value)}" for key, value in {"name": name, "backend": backend, **keys}.items()]
+    lines = [
+        f"{key} = {json.dumps(value)}" for key, value in {"name": name, "backend": backend, **keys}.items()
+    ]
     return "\n".join(["[[device]]", *lines, ""])
 
 
@@ -115,7 +117,9 @@ class Server:
         self.environment |= environment or {}
         self._gates = []
         self._clients = []
-        kernels = "" if "[kernels]" in config else f"[kernels]\nfolders = [{json.dumps(str(TESTS / 'kernels'))}]"
+        kernels = (
+            "" if "[kernels]" in config else f"[kernels]\nfolders = [{json.dumps(str(TESTS / 'kernels'))}]"
+        )
         (self.folder / "config.toml").write_text(f"{config}\n{kernels}\n")
         self._command = [*ARAX, "serve", "--config", self.folder / "config.toml", *arguments]
         self.start()
@@ -163,7 +167,9 @@ class Server:
         return output.strip()
 
     def command(self, *words):
-        return subprocess.run([*ARAX, *words], env=self.environment, capture_output=True, text=True, timeout=150)
+        return subprocess.run(
+            [*ARAX, *words], env=self.environment, capture_output=True, text=True, timeout=150
+        )
 
     def tidy(self):
         """Ends what a test left running."""

@@ -64,7 +64,11 @@ def test_a_kernel_sees_the_layout_that_cupy_would_give(server):
         "kernel void k(global const double *x, global double *out) { out[get_global_id(0)] = x[get_global_id(0)]; }",
         "k",
     )
-    for source, expected in [(GRID.T, [0, 1, 2]), (GRID[:, :2], [0, 1, 100]), (GRID.astype(">f8"), [0, 1, 2])]:
+    for source, expected in [
+        (GRID.T, [0, 1, 2]),
+        (GRID[:, :2], [0, 1, 100]),
+        (GRID.astype(">f8"), [0, 1, 2]),
+    ]:
         out = arax.empty(3)
         first_three(1, 3, (arax.asarray(source), out))
         assert out.get().tolist() == expected
@@ -128,7 +132,12 @@ def test_reshape_and_view(server):
 
 
 def test_fill_takes_any_element(server):
-    for dtype, value in [(np.complex128, 1 - 2j), (np.float16, 0.5), (bool, True), (PARTICLE, ((1, 2, 3), 4))]:
+    for dtype, value in [
+        (np.complex128, 1 - 2j),
+        (np.float16, 0.5),
+        (bool, True),
+        (PARTICLE, ((1, 2, 3), 4)),
+    ]:
         buffer = arax.empty((3, 2), dtype)
         buffer.fill(value)
         assert np.array_equal(buffer.get(), np.full((3, 2), np.array(value, dtype)))

@@ -151,7 +151,9 @@ def test_interrupts_at_any_moment_never_break_the_connection(server, shared_memo
 @CARRIERS
 def test_a_killed_clients_memory_is_returned(shared_memory):
     cores = [min(os.sched_getaffinity(0))]
-    config = device_table("shared") + device_table("own", zero_copy=False) + device_table("pinned", cores=cores)
+    config = (
+        device_table("shared") + device_table("own", zero_copy=False) + device_table("pinned", cores=cores)
+    )
     with Server(config) as server:
         client = server.spawn(f"""
             arax.connect(shared_memory={shared_memory})
@@ -170,7 +172,11 @@ def test_a_killed_clients_memory_is_returned(shared_memory):
         """)
         assert client.stdout.readline() == "busy\n"
         report = server.status()
-        ours = [report["pid"], report["engine_pid"], *(h["pid"] for h in report["helpers"] if not h["client"])]
+        ours = [
+            report["pid"],
+            report["engine_pid"],
+            *(h["pid"] for h in report["helpers"] if not h["client"]),
+        ]
         assert all(map(arenas_of, ours))
         client.kill()
         eventually(lambda: not any(map(arenas_of, ours)))

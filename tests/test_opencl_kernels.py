@@ -28,7 +28,8 @@ kernel void reverse(global int *x, local int *tile) {
     x[get_global_id(0)] = tile[get_local_size(0) - 1 - i];
 }
 kernel void where(global int *out) {
-    size_t i = (get_global_id(2) * get_global_size(1) + get_global_id(1)) * get_global_size(0) + get_global_id(0);
+    size_t row = get_global_id(2) * get_global_size(1) + get_global_id(1);
+    size_t i = row * get_global_size(0) + get_global_id(0);
     out[i] = get_group_id(0) + 10 * get_group_id(1) + 100 * get_group_id(2);
 }
 kernel void poke(global int *x, long i) { x[i] += 1; }

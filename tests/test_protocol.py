@@ -10,7 +10,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 FLOATS = struct.Struct("<4f")
-VERBS = "hello alloc view queue load launch record replay cancel write read map unmap drop locate done".split()
+VERBS = [
+    "hello",
+    "alloc",
+    "view",
+    "queue",
+    "load",
+    "launch",
+    "record",
+    "replay",
+    "cancel",
+    "write",
+    "read",
+    "map",
+    "unmap",
+    "drop",
+    "locate",
+    "done",
+]
 
 
 class Wire:
@@ -67,7 +84,11 @@ def test_a_whole_program(wire):
     _, _, loaded = wire.ask("load", 14, "negate", source)
     assert [(each["name"], each["kind"]) for each in loaded["signature"]["parameters"]] == [("x", "buffer")]
     wire.send("view", 15, 10, 8, "f4", [2])
-    assert wire.ask("record", 16, [["launch", 0, 0, 14, [15], b"", [2, 1, 1, 1, 1, 1]]]) == ["answer", 16, None]
+    assert wire.ask("record", 16, [["launch", 0, 0, 14, [15], b"", [2, 1, 1, 1, 1, 1]]]) == [
+        "answer",
+        16,
+        None,
+    ]
     wire.send("replay", 17, 0, 16)
     assert FLOATS.unpack(wire.ask("read", 18, 10, 0, 16)[2]) == (102, 104, -106, -108)
     assert wire.ask("cancel", 19, 0, 17) == ["answer", 19, False]
@@ -119,7 +140,9 @@ def test_ids_are_private_to_a_connection(wire, main_server):
         assert "unknown buffer 2" in other.ask("read", 5, 2, 0, 16)[3]
 
 
-@pytest.mark.parametrize(("first", "words"), [(("hello", 0, 99), "speaks 99"), (("status", 0), "starts with hello")])
+@pytest.mark.parametrize(
+    ("first", "words"), [(("hello", 0, 99), "speaks 99"), (("status", 0), "starts with hello")]
+)
 def test_a_wrong_greeting_is_refused(main_server, first, words):
     with dial(main_server.address) as wire:
         name, _, kind, text, _ = wire.ask(*first)
@@ -148,7 +171,9 @@ plausible = st.one_of(
     st.tuples(st.just("unmap"), ids, st.booleans()),
     st.tuples(st.just("drop"), ids),
 )
-anything = st.recursive(st.one_of(ids, st.none(), st.text(max_size=3), st.binary(max_size=3), st.floats()), st.lists)
+anything = st.recursive(
+    st.one_of(ids, st.none(), st.text(max_size=3), st.binary(max_size=3), st.floats()), st.lists
+)
 wild = st.builds(lambda verb, rest: (verb, *rest), st.sampled_from(VERBS), st.lists(anything, max_size=6))
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import arax_client as arax
 
 BUFFERS, QUEUES = 4, 4
-MIX = """kernel void mix(uint a, global const uint *x, global uint *y) {
+MIX = """kernel void blend(uint a, global const uint *x, global uint *y) {
     y[get_global_id(0)] = y[get_global_id(0)] * 31 + (x[get_global_id(0)] ^ a);
 }"""
 
@@ -39,7 +39,7 @@ class Program:
     def submit(self, queue, name, source, target, part, number):
         x, y = self.buffers[source][part], self.buffers[target][part]
         if name == "mix" and self.has_opencl and queue.device != "host":
-            arax.OpenCLKernel(MIX, "mix")(y.size // 8, 8, (number, x, y))
+            arax.OpenCLKernel(MIX, "blend")(y.size // 8, 8, (number, x, y))
             return name
         name = "axpy" if name == "mix" else name
         arax.kernel(name)(*{"axpy": (number, x, y), "copy": (x, y), "fill": (y, number)}[name])

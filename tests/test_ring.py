@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 
 from arax_client import ring
 
-sizes = st.one_of(st.integers(0, 40), st.integers(0, 3 * ring.CAPACITY), st.integers(ring.CAPACITY - 8, ring.CAPACITY))
+sizes = st.one_of(
+    st.integers(0, 40), st.integers(0, 3 * ring.CAPACITY), st.integers(ring.CAPACITY - 8, ring.CAPACITY)
+)
 
 
 @pytest.fixture(scope="module")

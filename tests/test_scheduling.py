@@ -96,6 +96,7 @@ def test_a_task_gets_its_device_late(server):
         arax.kernel("hold_writing")(opener.number, x)
     with arax.Queue():
         task = arax.kernel("axpy")(1, x, x)
+    eventually(opener.reached)
     for gate in blockers:
         with arax.Queue(priority=1):
             arax.kernel("hold")(gate.number)
@@ -154,7 +155,9 @@ def test_a_failure_drags_down_only_what_depends_on_it(server):
 
 
 @pytest.mark.parametrize("size", [4, 100_000])
-@pytest.mark.parametrize("repair", [lambda b: b.set(np.full(b.size, 2)), lambda b: b.fill(2)], ids=["set", "fill"])
+@pytest.mark.parametrize(
+    "repair", [lambda b: b.set(np.full(b.size, 2)), lambda b: b.fill(2)], ids=["set", "fill"]
+)
 def test_only_a_whole_write_repairs_a_failed_buffer(either_carrier, repair, size):
     bad = ints(size=size)
     arax.kernel("explode")(bad)
@@ -211,7 +214,7 @@ def test_a_graph_takes_its_place_among_other_tasks(server):
         double(1, 4, (x,))
         with pytest.raises(ValueError, match="cannot be captured"):
             x.get()
-    with pytest.raises(ValueError, match="graph.launch"):
+    with pytest.raises(ValueError, match=r"graph\.launch"):
         captured.wait()
     with arax.Queue().capture() as empty:
         pass
@@ -277,7 +280,11 @@ def test_await(either_carrier):
         (lambda: arax.kernel("axpy")(1, ints()), TypeError, r"axpy\(a, x, y\) takes 3 arguments, got 2"),
         (lambda: arax.kernel("axpy")(1, ints(), arax.zeros(4)), TypeError, "'y' takes int32, got .* float64"),
         (lambda: arax.kernel("axpy")(1, ints(), ints(size=5)), ValueError, "'y' has shape"),
-        (lambda: arax.kernel("axpy")(0.5, ints(), ints()), ValueError, "'a' takes int32, which cannot hold 0.5"),
+        (
+            lambda: arax.kernel("axpy")(0.5, ints(), ints()),
+            ValueError,
+            "'a' takes int32, which cannot hold 0.5",
+        ),
         (lambda: arax.kernel("axpy")(1, np.zeros(4), ints()), TypeError, "asarray"),
         (lambda: arax.kernel("axpy")(1, None, ints()), TypeError, "must be a Buffer"),
         (lambda: arax.kernel("copy")((x := ints())[1:], x[:3]), ValueError, "overlaps"),

@@ -15,7 +15,9 @@ rng = np.random.default_rng(7)
 
 def random(shape, dtype):
     values = rng.uniform(1, 100, shape)
-    return np.asarray(values + 1j * rng.uniform(-9, 9, shape) if np.dtype(dtype).kind == "c" else values, dtype)
+    return np.asarray(
+        values + 1j * rng.uniform(-9, 9, shape) if np.dtype(dtype).kind == "c" else values, dtype
+    )
 
 
 def assert_close(buffer, expected):
@@ -58,7 +60,12 @@ def test_sum(device, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_matmul(device, dtype):
-    for (m, k, n), orders in [((1, 1, 1), "CCC"), ((33, 70, 17), "CFC"), ((20, 9, 40), "FCF"), ((3, 0, 2), "CCC")]:
+    for (m, k, n), orders in [
+        ((1, 1, 1), "CCC"),
+        ((33, 70, 17), "CFC"),
+        ((20, 9, 40), "FCF"),
+        ((3, 0, 2), "CCC"),
+    ]:
         a, b = random((m, k), dtype), random((k, n), dtype)
         out = arax.ones((m, n), dtype, orders[2])
         arax.kernel("matmul")(arax.asarray(a, order=orders[0]), arax.asarray(b, order=orders[1]), out)
@@ -117,7 +124,9 @@ def test_bfs(device):
     assert np.array_equal(depth.get(), expected)
 
 
-@pytest.mark.parametrize(("offsets", "edge"), [([0, 2, 1], 1), ([-5, 1, 1], 1), ([1, 0, 1], 1), ([0, 1, 1], -1)])
+@pytest.mark.parametrize(
+    ("offsets", "edge"), [([0, 2, 1], 1), ([-5, 1, 1], 1), ([1, 0, 1], 1), ([0, 1, 1], -1)]
+)
 def test_bfs_checks_every_index(device, offsets, edge):
     arguments = [arax.asarray(each, np.int32) for each in (offsets, [edge], [0, -1])]
     with pytest.raises(arax.KernelError, match="outside the graph"):

@@ -205,7 +205,17 @@ Line = list[tuple[int, int, Queue]]  # a heap: urgency, ticket, queue
 class Executor:
     """A device as driven from one site."""
 
-    __slots__ = ("device", "express", "express_line", "free_lanes", "handovers", "line", "memory", "site", "stalled")
+    __slots__ = (
+        "device",
+        "express",
+        "express_line",
+        "free_lanes",
+        "handovers",
+        "line",
+        "memory",
+        "site",
+        "stalled",
+    )
 
     def __init__(self, device: Device, site: Site, memory: Memory, lanes: int) -> None:
         self.device = device

@@ -13,6 +13,8 @@ from arax_server.memory.copies import Memory
 from arax_server.memory.ledger import Ledger
 from arax_server.scheduling.model import NOTHING, Client, Failure, Op, Queue
 
+_UNROLLED = Failure("", "")
+
 
 class Order:
     def __init__(self, ledger: Ledger, home: Memory) -> None:
@@ -69,9 +71,16 @@ class Order:
     def settle(self, op: Op, device: str = "host", seconds: float = 0.0) -> None:
         """Ends an op that ran or failed, and reports it."""
         call, client = op.call, op.queue.client
-        failure = op.failure or (call.inherited_failure() if client.poisoned else None)
-        for buffer in call.overwrites if failure is None else call.writes:
-            buffer.set_failure(failure)
+        failure = None if op.failure is _UNROLLED else op.failure
+        if failure is not None:
+            for buffer in call.writes:
+                buffer.set_failure(failure)
+        elif client.poisoned and op.failure is None:
+            for step in [part for part, _ in call.parts] or [call]:
+                inherited = step.inherited_failure()
+                for buffer in step.writes if inherited else step.overwrites:
+                    buffer.set_failure(inherited)
+                failure = failure or inherited
         if replay := op.replay:
             replay.remaining -= 1
             replay.seconds += seconds
@@ -83,6 +92,19 @@ class Order:
                 client, failed(op.id, failure) if failure else protocol.Done([op.id], [seconds], device)
             )
         self.end(op)
+
+    def unroll(self, op: Op) -> None:
+        """Has a graph's segment run step by step, so that a bad input fails only the steps that need it.
+
+        The segment stays behind its steps, doing nothing but holding up what depends on them.
+        """
+        assert op.replay is not None
+        op.failure = _UNROLLED
+        op.replay.remaining += len(op.call.parts)
+        op.queue.client.unfinished += len(op.call.parts)
+        op.queue.pending.extendleft(
+            Op(op.id, op.queue, part, scalars, replay=op.replay) for part, scalars in reversed(op.call.parts)
+        )
 
     def end(self, op: Op) -> None:
         self.release(op)

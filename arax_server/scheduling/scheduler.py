@@ -80,7 +80,10 @@ class Scheduler:
             if op.failure is not None or (client.poisoned and call.inherited_failure()):
                 if queue.in_flight:
                     return  # what is in flight may yet replace the bad buffer
-                self._fail(pending.popleft())
+                if call.parts and op.failure is None:
+                    self.order.unroll(op)
+                else:
+                    self._fail(pending.popleft())
                 continue
             lane = queue.lane
             route = call.routes.get(lane.executor)

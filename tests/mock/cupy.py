@@ -162,8 +162,21 @@ class RawModule:
     def __init__(self, code, options):
         entries = "".join(f"\nENTRY({name})" for name in _ENTRY.findall(code))
         with tempfile.NamedTemporaryFile(suffix=".so") as file:
-            command = ["g++", "-std=c++17", "-O1", "-fwrapv", "-shared", "-fPIC", "-xc++", "-", "-o", file.name]
-            built = subprocess.run(command, input=_CUDA_IN_CPP + code + entries, capture_output=True, text=True)
+            command = [
+                "g++",
+                "-std=c++17",
+                "-O1",
+                "-fwrapv",
+                "-shared",
+                "-fPIC",
+                "-xc++",
+                "-",
+                "-o",
+                file.name,
+            ]
+            built = subprocess.run(
+                command, input=_CUDA_IN_CPP + code + entries, capture_output=True, text=True
+            )
             if built.returncode:
                 raise CompileException(built.stderr)
             self._library = ctypes.CDLL(file.name)
