@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import numpy as np
@@ -41,11 +41,16 @@ class _Window:
 
 
 class _Mapping:
-    def __init__(self, hold: contextlib.AbstractContextManager[Bytes], writable: bool) -> None:
-        self.ending = contextlib.ExitStack()
-        self.memory = self.ending.enter_context(hold)
-        self.writable = writable
+    def __init__(self, hold: Iterator[Bytes], writable: bool) -> None:
+        self.hold = hold
         self.users = 0
+        self._memory = next(hold)
+        self._writable = writable
+
+    def share(self, mode: protocol.MapMode) -> Bytes:
+        if mode != "read" and not self._writable:
+            raise UsageError("the buffer is mapped read-only: leave its `with buffer.map()` block first")
+        return self._memory
 
 
 class Allocation:
@@ -111,8 +116,7 @@ class Allocation:
         if self.mapping is None and (out.nbytes <= INLINE_BYTES or not self.link.shares_memory):
             np.copyto(out, like(self._read_messages(offset, out.nbytes)))
             return
-        with self.mapped("read") as memory:
-            np.copyto(out, like(memory[offset : offset + out.nbytes]))
+        self._use("read", lambda memory: np.copyto(out, like(memory[offset : offset + out.nbytes])))
 
     def write(self, offset: int, nbytes: int, source: NDArray[Any], like: Shaper) -> None:
         """Copies `source`, cast and broadcast, into the array that `like` makes of the memory."""
@@ -122,8 +126,10 @@ class Allocation:
             np.copyto(like(staged), source, casting="unsafe")
             self._write_messages(offset, staged)
             return
-        with self.mapped("write" if nbytes == self.nbytes else "update") as memory:
-            np.copyto(like(memory[offset : offset + nbytes]), source, casting="unsafe")
+        self._use(
+            "write" if nbytes == self.nbytes else "update",
+            lambda memory: np.copyto(like(memory[offset : offset + nbytes]), source, casting="unsafe"),
+        )
 
     def _read_messages(self, offset: int, nbytes: int) -> Bytes:
         step = protocol.MAX_TRANSFER_BYTES
@@ -141,29 +147,36 @@ class Allocation:
             if len(piece) > INLINE_BYTES:
                 task.wait()
 
+    def _use(self, mode: protocol.MapMode, action: Callable[[Bytes], None]) -> None:
+        if self.mapping is not None:
+            action(self.mapping.share(mode))
+            return
+        hold = self._hold(mode)  # not a context manager, whose exit an interrupt could skip
+        try:
+            action(next(hold))
+            next(hold, None)
+        finally:
+            hold.close()
+
     @contextlib.contextmanager
-    def mapped(self, mode: protocol.MapMode, exclusive: bool = False) -> Iterator[Bytes]:
-        """All the bytes. While an `exclusive` mapping lasts, tasks are refused and host access shares it."""
+    def mapped(self, mode: protocol.MapMode) -> Iterator[Bytes]:
+        """All the bytes. Meanwhile tasks are refused, and host access shares the mapping."""
         self.check_host_access()
+        if self.mapping is None:
+            self.mapping, self.usable_by = _Mapping(self._hold(mode), mode != "read"), None
         mapping = self.mapping
-        if mapping is None:
-            mapping = _Mapping(self._hold(mode), mode != "read")
-            if exclusive:
-                self.mapping, self.usable_by = mapping, None
-        elif mode != "read" and not mapping.writable:
-            raise UsageError("the buffer is mapped read-only: leave its `with buffer.map()` block first")
+        memory = mapping.share(mode)
         mapping.users += 1
         try:
-            yield mapping.memory
+            yield memory
         finally:
             mapping.users -= 1
             if not mapping.users:
-                if self.mapping is mapping:
-                    self.mapping, self.usable_by = None, self.link if self.handle else None
-                mapping.ending.close()
+                self.mapping, self.usable_by = None, self.link if self.handle else None
+                next(mapping.hold, None)
 
-    @contextlib.contextmanager
-    def _hold(self, mode: protocol.MapMode) -> Iterator[Bytes]:
+    def _hold(self, mode: protocol.MapMode) -> Generator[Bytes, None, None]:
+        """Yields the bytes once, in their turn among the tasks. Later tasks wait until it ends."""
         link, handle = self.link, self.check_host_access()
         if not link.shares_memory:
             copy = self._read_messages(0, self.nbytes)
@@ -171,15 +184,15 @@ class Allocation:
             if mode != "read":
                 self._write_messages(0, copy)
             return
-        request = protocol.Map(0, self.id, mode)
-        granted = False
+        request, release = protocol.Map(0, self.id, mode), protocol.Unmap(0, False)
         try:
             arena, offset = link.ask(request)
             memory = np.frombuffer(link.arena(arena), np.uint8, self.nbytes, offset)
-            granted = True
+            release.wrote = mode != "read"
             yield np.asarray(_Window(memory, handle))
         finally:
-            if request.id and not link.closed:
-                link.send(protocol.Unmap(request.id, granted and mode != "read"))
+            release.id = request.id
+            link.owed.append(release)  # the first call here, so no interrupt can come before it
+            link.send_owed()
         if link.closed and mode == "write":
             raise ServerUnavailable(link.closed)

@@ -144,7 +144,7 @@ class Buffer:
     @contextlib.contextmanager
     def map(self, readonly: bool = False) -> Iterator[NDArray[Any]]:
         """The buffer's own memory as a NumPy array. Tasks on the buffer are refused meanwhile."""
-        with self._allocation.mapped("read" if readonly else "update", exclusive=True) as memory:
+        with self._allocation.mapped("read" if readonly else "update") as memory:
             array = self._as_array(memory[self._extent.offset : self._extent.offset + self.nbytes])
             array.flags.writeable = not readonly
             try:

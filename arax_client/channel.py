@@ -4,7 +4,7 @@ import mmap
 import os
 import select
 import socket
-from collections.abc import Sized
+from collections import deque
 from time import perf_counter
 from typing import Protocol
 
@@ -24,8 +24,7 @@ _decode_replies = msgspec.msgpack.Decoder(list[Reply]).decode
 class Channel(Protocol):
     """One thread at a time may send, and one may receive."""
 
-    @property
-    def backlog(self) -> Sized: ...
+    backlog: deque[bytes]
 
     def send(self, message: bytes) -> bool:
         """Never blocks. False means that the message is in the backlog."""

@@ -36,9 +36,9 @@ class Link:
         self.callbacks: dict[int, list[Callable[[], None]]] = {}  # these three serve awaiting.py
         self.awaited = threading.Event()
         self.listener = threading.Lock()
+        self.owed: deque[Message] = deque()  # to be sent at the next chance; any thread may append
         self._channel = channel
         self._collect_at = _COLLECT_EVERY
-        self._garbage: deque[int] = deque()
         self._sending = threading.Lock()  # never held while waiting
         self._reading = threading.RLock()
         self._replied = threading.Condition()
@@ -62,7 +62,7 @@ class Link:
                 raise
             if queue is not None:
                 queue._last_task = number
-        if not sent or self._garbage:
+        if not sent or self.owed:
             self.wait_until(self._flush)
         return task
 
@@ -72,7 +72,7 @@ class Link:
             if self.closed:
                 raise ServerUnavailable(self.closed)
             sent = self._channel.send(encode(message))
-        if not sent or self._garbage:
+        if not sent or self.owed:
             self.wait_until(self._flush)
 
     def ask(self, message: Message) -> Any:
@@ -80,12 +80,10 @@ class Link:
         task.wait()
         return task._value
 
-    def drop(self, number: int) -> None:
+    def send_owed(self) -> None:
         """Safe in a destructor, which may run in the middle of a send."""
-        if not self.closed:
-            self._garbage.append(number)
-            if not self._sending.locked():
-                self._flush()
+        if not self._sending.locked():
+            self._flush()
 
     def throttle(self, most: int) -> None:
         """Reads the replies so far, and waits if `most` requests are still unanswered."""
@@ -96,17 +94,21 @@ class Link:
     def _flush(self) -> bool:
         with self._sending:
             if self.closed:
+                self.owed.clear()
                 return True
-            while self._garbage:
-                self._channel.send(encode(Drop(self._garbage.popleft())))
-            return self._channel.flush()
+            backlog = self._channel.backlog
+            while self.owed:
+                backlog += (encode(self.owed[0]),)  # an interrupt cannot fall between this line and the next
+                del self.owed[0]
+            emptied = self._channel.flush()
+        return self._flush() if self.owed else emptied  # whoever added to it saw the lock taken
 
     def wait_until(self, ready: Callable[[], bool], timeout: float | None = None) -> bool:
         """One waiting thread reads replies for all; the others follow it."""
         deadline = None if timeout is None else monotonic() + timeout
         left = None if timeout is None else max(timeout, 0)
         while not ready() and not self.closed:
-            if self._garbage or self._channel.backlog:
+            if self.owed or self._channel.backlog:
                 self._flush()
             leader = True  # so that an interrupt right after acquiring still releases
             try:
@@ -243,4 +245,5 @@ class Handle:
         self.id = number
 
     def __del__(self) -> None:
-        self.link.drop(self.id)
+        self.link.owed.append(Drop(self.id))
+        self.link.send_owed()

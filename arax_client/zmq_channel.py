@@ -2,15 +2,35 @@
 
 import os
 import select
+import signal
 import threading
 import time
 import weakref
 from collections import deque
+from collections.abc import Callable
 
 import zmq
 
 from arax_client.channel import GREETING_SECONDS, decode_reply
 from arax_client.protocol import Bye, Reply, encode
+
+_POLLIN, _POLLOUT = int(zmq.POLLIN), int(zmq.POLLOUT)  # arithmetic on enums is slow
+
+
+def _uninterrupted(action: Callable[[], None]) -> None:
+    """Puts Ctrl-C off until `action` is over. Raised inside pyzmq, it would lose the message in hand."""
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        action()
+        return
+    caught = []
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        action()
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught[0])
 
 
 class ZmqChannel:
@@ -37,12 +57,22 @@ class ZmqChannel:
         with self._lock:
             if self._socket.closed or not self.backlog:
                 return True
-            while self.backlog and self._socket.poll(0, zmq.POLLOUT):
-                self._socket.send(self.backlog.popleft())
-            # Sending swallows the edge on ZeroMQ's descriptor that a receiving thread waits for.
-            if self._socket.poll(0):
-                os.eventfd_write(self._nudge, 1)
+            _uninterrupted(self._send_backlog)
             return not self.backlog
+
+    def _events(self) -> int:
+        return self._socket.get(zmq.EVENTS)  # type: ignore[return-value]
+
+    def _send_backlog(self) -> None:
+        while self.backlog and self._events() & _POLLOUT:
+            self._socket.send(self.backlog.popleft())
+        # Sending swallows the edge on ZeroMQ's descriptor that a receiving thread waits for.
+        if self._events() & _POLLIN:
+            os.eventfd_write(self._nudge, 1)
+
+    def _take_replies(self) -> None:
+        while self._events() & _POLLIN:
+            self._held.append(decode_reply(self._socket.recv()))
 
     def receive(self, timeout: float | None) -> list[Reply]:
         if not self._collect() and timeout != 0:
@@ -56,11 +86,11 @@ class ZmqChannel:
         with self._lock:
             if self._socket.closed:
                 raise EOFError
-            while self._socket.poll(0):
-                self._held.append(decode_reply(self._socket.recv()))
+            if self._events() & _POLLIN:
+                _uninterrupted(self._take_replies)
             if not self._held and self._monitor.poll(0):
                 raise EOFError
-            return bool(self._held or (self.backlog and self._socket.poll(0, zmq.POLLOUT)))
+            return bool(self._held or (self.backlog and self._events() & _POLLOUT))
 
     def consume(self) -> None:
         self._held = []

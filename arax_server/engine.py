@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import itertools
@@ -231,7 +232,8 @@ class Engine:
         return status.report(self)
 
     def _tell_supervisor(self, message: custody.FromEngine, *descriptors: int) -> None:
-        send_packet(self._supervisor, protocol.encode(message), list(descriptors))
+        with contextlib.suppress(ConnectionError):  # it has told us to stop, which the loop will see
+            send_packet(self._supervisor, protocol.encode(message), list(descriptors))
 
     def _stop(self, reason: str, code: int) -> None:
         if code:

@@ -61,7 +61,8 @@ def test_what_goes_in_comes_out(either_carrier, source):
 
 def test_a_kernel_sees_the_layout_that_cupy_would_give(server):
     first_three = arax.OpenCLKernel(
-        "kernel void k(global const double *x, global double *out) { out[get_global_id(0)] = x[get_global_id(0)]; }",
+        "kernel void k(global const double *x, global double *out) {"
+        "out[get_global_id(0)] = x[get_global_id(0)]; }",
         "k",
     )
     for source, expected in [

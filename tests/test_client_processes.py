@@ -129,7 +129,8 @@ def test_interrupts_at_any_moment_never_break_the_connection(server, shared_memo
             if armed:
                 raise KeyboardInterrupt
 
-        signal.signal(signal.SIGALRM, interrupt)
+        signal.signal(signal.SIGINT, interrupt)
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
         random.seed(1)
         for _ in range(1500):
             try:
@@ -158,7 +159,8 @@ def test_a_killed_clients_memory_is_returned(shared_memory):
         client = server.spawn(f"""
             arax.connect(shared_memory={shared_memory})
             own = arax.OpenCLKernel("kernel void k(global double *x) {{ x[0] += 1; }}", "k")
-            work = [(arax.Queue(device=name), arax.asarray(np.ones(1 << 20))) for name in ("host", "shared", "own", "pinned")]
+            names = ("host", "shared", "own", "pinned")
+            work = [(arax.Queue(device=name), arax.asarray(np.ones(1 << 20))) for name in names]
             for round in range(1 << 30):
                 for queue, x in work:
                     with queue:

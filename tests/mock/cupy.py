@@ -1,8 +1,8 @@
 """A stand-in for the part of CuPy that the CUDA backend calls, with two GPUs made of host memory.
 
-It is as unforgiving as it can be: a stream runs nothing until someone waits for it, new memory is dirty, freed
-memory is scribbled on, copies must start from pinned memory, and work must go to the current device. Kernels
-are built by g++ and run thread after thread, so they may not use barriers.
+It is as unforgiving as it can be: a stream runs nothing until someone waits for it, new memory is dirty,
+freed memory is scribbled on, copies must start from pinned memory, and work must go to the current device.
+Kernels are built by g++ and run thread after thread, so they may not use barriers.
 """
 
 import ctypes
