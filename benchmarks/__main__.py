@@ -1,0 +1,55 @@
+"""`python -m benchmarks [GROUP...]`."""
+
+import argparse
+import sys
+
+import arax_client as arax
+from arax_cli.display import print_table
+from benchmarks import clients, programs, tasks
+from benchmarks.harness import Bench, Row, serving
+
+GROUPS = {
+    "empty": tasks.empty,
+    "tiny": tasks.tiny,
+    "queues": tasks.queues,
+    "interfaces": tasks.interfaces,
+    "long": programs.long_kernels,
+    "transfer": programs.transfers,
+    "copy": programs.host_copies,
+    "idle": clients.idle,
+    "busy": clients.busy,
+    "start": clients.start_up,
+    "memory": clients.memory,
+}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time Arax beside its peers.")
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"default: all of {', '.join(GROUPS)}")
+    parser.add_argument("--kind", choices=("cuda", "opencl"), help="default: that of the first device")
+    parser.add_argument(
+        "--quick", action="store_true", help="only check that each one runs; ignore the times"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.groups) - set(GROUPS):
+        parser.error(f"no group named {', '.join(sorted(unknown))}")
+    rows: list[Row] = []
+    with serving() as address:
+        with arax.connect(address):
+            devices = [
+                each for each in arax.status()["devices"][1:] if arguments.kind in (None, each["kind"])
+            ]
+        if not devices:
+            print(f"no {arguments.kind or 'CUDA or OpenCL'} device; see `arax doctor`", file=sys.stderr)
+            return 1
+        bench = Bench(address, devices[0], arguments.quick)
+        print(f"Device: {bench.device['name']}, {bench.device['description']}")
+        for name in arguments.groups or GROUPS:
+            print(f"  {name}...", file=sys.stderr)
+            with arax.connect(address):
+                rows += GROUPS[name](bench)
+    print_table(("Measure", ">Arax", "Peer", ">Peer's", ">Ratio", "Target"), rows)
+    return 0
+
+
+sys.exit(main())

@@ -1,0 +1,125 @@
+"""A server with default settings, interleaved timing, and the rows of the report."""
+
+import contextlib
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from benchmarks import direct
+
+ROOT = Path(__file__).parents[1]
+_ROUND_SECONDS = 0.1
+_ROUNDS = 15
+
+
+class Row(NamedTuple):
+    measure: str
+    ours: str
+    peer: str = ""
+    theirs: str = ""
+    ratio: str = ""
+    target: str = ""
+
+
+def verdict(target: str, met: bool) -> str:
+    return f"{target}: {'met' if met else 'MISSED'}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e3:,.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:,.2f} µs"
+
+
+def rate(seconds: float) -> str:
+    return f"{1 / seconds:,.0f}/s"
+
+
+def versus(
+    measure: str,
+    ours: float,
+    peer: str,
+    theirs: float,
+    least: float | None = None,
+    show: Callable[[float], str] = duration,
+) -> Row:
+    """From two times. The ratio is our speed over theirs, so higher is better."""
+    target = (
+        "" if least is None else verdict(f"{least:.2f}".rstrip("0").rstrip(".") + "x", theirs / ours >= least)
+    )
+    return Row(measure, show(ours), peer, show(theirs), f"{theirs / ours:,.2f}x", target)
+
+
+@contextlib.contextmanager
+def serving() -> Iterator[str]:
+    """The configuration only installs this folder's kernel."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder, "kernels").symlink_to(ROOT / "benchmarks" / "kernels")
+        Path(folder, "config.toml").write_text('[kernels]\nfolders = ["kernels"]\n')
+        address = f"ipc://{folder}/server"
+        command = ["-m", "arax_cli", "serve", "--address", address, "--config", f"{folder}/config.toml"]
+        with python(*command) as server:
+            while not os.path.exists(f"{folder}/server.shm") and server.poll() is None:
+                time.sleep(0.01)
+            yield address
+
+
+@contextlib.contextmanager
+def python(*arguments: str) -> Iterator[subprocess.Popen[str]]:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        [sys.executable, "-u", *arguments], cwd=ROOT, stdin=pipe, stdout=pipe, text=True
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
+
+
+def read_line(process: subprocess.Popen[str]) -> str:
+    assert process.stdout is not None
+    if not (line := process.stdout.readline()):
+        raise RuntimeError(f"{process.args!r} ended early")
+    return line.strip()
+
+
+class Bench:
+    def __init__(self, address: str, device: dict[str, Any], quick: bool) -> None:
+        self.address = address
+        self.device = device
+        self.quick = quick
+
+    @functools.cached_property
+    def direct(self) -> direct.Device:
+        return direct.CuPy() if self.device["kind"] == "cuda" else direct.PyOpenCL(self.device["description"])
+
+    def scaled(self, amount: int) -> int:
+        return max(amount // 16, 1) if self.quick else amount
+
+    def compare(self, *contenders: Callable[[int], object]) -> list[float]:
+        """Each one's median seconds for one repetition. They take turns, so that noise falls on all alike."""
+        counts = [self._warm_up(each) for each in contenders]
+        rounds = [
+            [_timed(each, count) / count for each, count in zip(contenders, counts, strict=True)]
+            for _ in range(1 if self.quick else _ROUNDS)
+        ]
+        return [statistics.median(column) for column in zip(*rounds, strict=True)]
+
+    def _warm_up(self, contender: Callable[[int], object]) -> int:
+        """Returns how many repetitions fill a round."""
+        contender(1)
+        count, deadline = 1, time.monotonic() + (0 if self.quick else 1)
+        while time.monotonic() < deadline:
+            count = max(round(count * min(_ROUND_SECONDS / _timed(contender, count), 8)), 1)
+        return count
+
+
+def _timed(contender: Callable[[int], object], count: int) -> float:
+    start = time.perf_counter()
+    contender(count)
+    return time.perf_counter() - start
