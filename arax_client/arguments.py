@@ -3,6 +3,7 @@
 import numbers
 import operator
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -35,7 +36,7 @@ class ScalarPacker:
         self._pack = struct.Struct("<" + "".join(self._formats)).pack
         self._plain = not any(code.endswith("s") for code in self._formats)
 
-    def pack(self, values: list[Any]) -> bytes:
+    def pack(self, values: Sequence[Any]) -> bytes:
         if self._plain and _CONVERTIBLE.issuperset(map(type, values)):
             try:
                 return self._pack(*values)

@@ -5,7 +5,6 @@ import os
 import select
 import socket
 from collections import deque
-from time import perf_counter
 from typing import Protocol
 
 import msgspec
@@ -13,7 +12,7 @@ import msgspec
 from arax_client import ring
 from arax_client.address import LOCAL_SUFFIX
 from arax_client.protocol import Reply
-from arax_client.spin import SPIN_SECONDS, YIELD_AFTER_SECONDS, SpinHistory
+from arax_client.spin import Spinner
 
 GREETING_SECONDS = 60.0  # the server is there by then, but may still be opening its devices
 
@@ -59,7 +58,7 @@ class RingChannel(ring.Rings):
         super().__init__(mmap.mmap(descriptor, ring.SIZE), sock, server=False)
         os.close(descriptor)
         self._arenas: dict[int, mmap.mmap] = {}
-        self._spins = SpinHistory()
+        self._spinner = Spinner()
         self._poller = select.poll()
         self._poller.register(sock, select.POLLIN)
 
@@ -73,15 +72,8 @@ class RingChannel(ring.Rings):
         return []
 
     def _await_input(self, timeout: float | None) -> bool:
-        if timeout != 0 and not self.backlog and self._spins.should_spin():
-            start = perf_counter()
-            while (spent := perf_counter() - start) < SPIN_SECONDS:
-                if self.has_input():
-                    self._spins.hit()
-                    return True
-                if spent > YIELD_AFTER_SECONDS:
-                    os.sched_yield()
-            self._spins.miss()
+        if timeout != 0 and not self.backlog and self._spinner.until(self.has_input):
+            return True
         try:
             if timeout != 0 and not self.announce_sleep():
                 return True

@@ -6,7 +6,8 @@ import functools
 import math
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from typing import Any
 
 import msgspec
@@ -25,6 +26,12 @@ _MOST_CHECKED = 4096
 _MOST_LOADED = 1024
 
 _packer = functools.lru_cache(maxsize=1024)(ScalarPacker)
+
+
+def _picker(positions: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Always gives a sequence, which itemgetter does not do for one position."""
+    first = positions[0] if positions else 0
+    return itemgetter(*positions) if len(positions) > 1 else itemgetter(slice(first, first + len(positions)))
 
 
 class _Loaded(msgspec.Struct):
@@ -48,6 +55,7 @@ class LoadedKernel:
             [position for position, kind in enumerate(kinds) if kind == wanted]
             for wanted in ("buffer", "scalar", "local")
         )
+        self._pick_scalars = _picker(self._scalar_positions)
         self._checked: dict[tuple[int, ...], ScalarPacker] = {}
         self._pins: set[tuple[str | None, str | None]] = set()
 
@@ -69,10 +77,11 @@ class LoadedKernel:
                 views += (0,)
             else:
                 raise self._not_a_usable_buffer(position, buffer)
-        packer = self._checked.get(views) or self._check(views, arguments)
-        scalars = (
-            packer.pack([arguments[i] for i in self._scalar_positions]) if self._scalar_positions else b""
-        )
+        scalars = b""
+        if arguments:
+            packer = self._checked.get(views) or self._check(views, arguments)
+            if self._scalar_positions:
+                scalars = packer.pack(self._pick_scalars(arguments))
         if self._local_positions:
             geometry += tuple([self._local_size(i, arguments[i]) for i in self._local_positions])
         message = Launch(0, queue._id, self._id, views, scalars, geometry)

@@ -30,6 +30,7 @@ _HEADER = 4096
 SIZE = _HEADER + 2 * CAPACITY
 
 _BYTES_SHIFT = 15
+_ONE_BYTE = 1 << _BYTES_SHIFT
 _ONE_MESSAGE = 2
 _COUNT_MASK = 0x3FFF
 _COUNTERS = 0xFFFFFFFE
@@ -59,21 +60,48 @@ class Rings:
         self._out_sent, self._out_taken = word[2 * outward : 2 * outward + 2]
         self._in_sent, self._in_taken = word[2 * inward : 2 * inward + 2]
         self._out_taken_index, self._in_sent_index = 64 * outward + 32, 64 * inward
-        self._out_start, self._in_start = _HEADER + CAPACITY * outward, _HEADER + CAPACITY * inward
-        self._sent = self._write_at = self._pieces_sent = 0
+        self._write_at, self._in_start = _HEADER + CAPACITY * outward, _HEADER + CAPACITY * inward
+        self._out_end = self._write_at + CAPACITY
+        self._sent = self._pieces_sent = 0
         self._room = CAPACITY
         self._taken = self._read_at = self._held_count = 0
         self._held = b""
         self._asleep = self._wants_room = False
 
-    def send(self, message: bytes) -> bool:
-        """Never blocks. False means that it waits in the backlog for `flush`."""
-        if len(message) <= self._room and not self.backlog:
-            self._publish(message, _ONE_MESSAGE, False)
-            return True
-        self.backlog_bytes += len(message)
-        self.backlog.append(message)
-        return self.flush()
+    def send(self, data: bytes, count: int = _ONE_MESSAGE, from_backlog: bool = False) -> bool:
+        """Never blocks. False means that the message waits in the backlog for `flush`."""
+        size = len(data)
+        if not from_backlog and (size > self._room or self.backlog):
+            self.backlog_bytes += size
+            self.backlog.append(data)
+            return self.flush()
+        start, end = self._write_at, self._write_at + size
+        if end < self._out_end:
+            self._memory[start:end] = data
+        else:
+            end -= CAPACITY
+            first = self._out_end - start
+            self._memory[start : self._out_end] = data[:first]
+            self._memory[self._out_end - CAPACITY : end] = data[first:]
+        if from_backlog:
+            self.backlog_bytes -= size
+            self._pieces_sent = 0 if count else self._pieces_sent + size
+            if count:
+                del self.backlog[0]
+        step = size * _ONE_BYTE + count
+        self._sent += step
+        self._write_at = end
+        self._room -= size
+        try:
+            # Only the first message into an empty ring needs to wake the reader.
+            if _atomic_add(self._out_sent, step) & 1 and not (
+                (self._words[self._out_taken_index] ^ (self._sent - step)) & _COUNTERS
+            ):
+                self.wake_peer()
+        except BaseException:
+            self.wake_peer()
+            raise
+        return True
 
     def flush(self) -> bool:
         """Writes what fits of the backlog. On False, the peer will wake us when it has made room."""
@@ -84,46 +112,18 @@ class Rings:
             if needed > self._room and not self._find_room(needed):
                 return False
             piece = message[self._pieces_sent : self._pieces_sent + self._room]
-            self._publish(piece, _ONE_MESSAGE if len(piece) == rest else 0, True)
+            self.send(piece, _ONE_MESSAGE if len(piece) == rest else 0, True)
         if self._wants_room:
             self._wants_room = False
             _atomic_add(self._out_taken, -1)
         return True
 
     def _find_room(self, needed: int) -> bool:
+        self._sent &= _COUNTERS
         flag, self._wants_room = 0 if self._wants_room else 1, True
         unread = ((self._sent - (_atomic_add(self._out_taken, flag) & _COUNTERS)) & _COUNTERS) >> _BYTES_SHIFT
         self._room = max(CAPACITY - unread, 0)
         return needed <= self._room
-
-    def _publish(self, data: bytes, count: int, from_backlog: bool) -> None:
-        size = len(data)
-        start = self._out_start + self._write_at
-        first = CAPACITY - self._write_at
-        if size <= first:
-            self._memory[start : start + size] = data
-        else:
-            self._memory[start : start + first] = data[:first]
-            self._memory[self._out_start : self._out_start + size - first] = data[first:]
-        if from_backlog:
-            self.backlog_bytes -= size
-            self._pieces_sent = 0 if count else self._pieces_sent + size
-            if count:
-                del self.backlog[0]
-        before = self._sent
-        step = (size << _BYTES_SHIFT) + count
-        self._sent = (before + step) & _COUNTERS
-        self._write_at = (self._write_at + size) % CAPACITY
-        self._room -= size
-        try:
-            # Only the first message into an empty ring needs to wake the reader.
-            if _atomic_add(self._out_sent, step) & 1 and (
-                self._words[self._out_taken_index] & _COUNTERS == before
-            ):
-                self.wake_peer()
-        except BaseException:
-            self.wake_peer()
-            raise
 
     def has_input(self) -> bool:
         """A cheap hint, for spinning on."""

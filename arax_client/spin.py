@@ -1,26 +1,39 @@
-"""Decides whether to spin before sleeping."""
+"""Waiting a moment without sleeping, for as long as that pays."""
 
-SPIN_SECONDS = 150e-6  # a little more than it takes to wake a sleeping peer
-YIELD_AFTER_SECONDS = 12e-6  # past this, the peer may be waiting for our core
+from collections.abc import Callable
+from os import sched_yield
+from time import perf_counter
+
+_SPIN_SECONDS = 150e-6  # a little more than it takes to wake a sleeping peer
+_CROWDED_SPIN_SECONDS = 2e-3  # mostly spent by the others, and cheaper than being woken
+_YIELD_AFTER_SECONDS = 12e-6  # past this, the peer may be waiting for our core
+_SWITCH_SECONDS = 3e-6  # a yield that takes longer let another process run
 _MOST_SKIPPED = 64
 
 
-class SpinHistory:
-    """Spins while that pays, and backs off quickly when waits are long."""
+class Spinner:
+    """Backs off quickly when waits are long, and yields at once while others want the core."""
 
     def __init__(self) -> None:
         self._penalty = 0
         self._skip = 0
+        self._crowded = False
 
-    def should_spin(self) -> bool:
+    def until(self, ready: Callable[[], bool]) -> bool:
         if self._skip:
             self._skip -= 1
             return False
-        return True
-
-    def hit(self) -> None:
-        self._penalty = 0
-
-    def miss(self) -> None:
+        start = now = perf_counter()
+        yield_at, end = start if self._crowded else start + _YIELD_AFTER_SECONDS, start + _SPIN_SECONDS
+        while now < (start + _CROWDED_SPIN_SECONDS if self._crowded else end):
+            if ready():
+                self._penalty = 0
+                return True
+            now = perf_counter()
+            if now > yield_at:
+                sched_yield()
+                before, now = now, perf_counter()
+                self._crowded = now - before > _SWITCH_SECONDS
         self._skip = self._penalty
         self._penalty = min(2 * self._penalty + 1, _MOST_SKIPPED)
+        return False

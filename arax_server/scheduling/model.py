@@ -232,11 +232,12 @@ class Executor:
 class Lane:
     """A stream or command queue. The express lane is shared; any other serves one queue at a time."""
 
-    __slots__ = ("batches", "executor", "number", "open", "seconds", "window")
+    __slots__ = ("batches", "executor", "inline", "number", "open", "seconds", "window")
 
     def __init__(self, executor: Executor, number: int) -> None:
         self.executor = executor
         self.number = number
+        self.inline = False  # the engine's own thread waits for it
         self.window = 0.0  # how many seconds of work it may hold
         self.seconds = 0.0
         self.batches: deque[Batch] = deque()

@@ -51,7 +51,8 @@ def _cost(op: Op, option: Option, run_seconds: float, home: Memory) -> float:
     seconds = run_seconds + (0 if loaded else _WORTH_LOADING_SECONDS)
     for sharer in (device, *device.rivals):
         for lane in sharer.busy:
-            seconds += lane.seconds
+            if not lane.inline:  # the engine waits for those, so they delay every device alike
+                seconds += lane.seconds
     if executor is not None:
         seconds += run_seconds * len(executor.line) + executor.stalled
     if queue.in_flight and queue.lane.executor is not executor:

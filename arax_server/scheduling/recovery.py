@@ -1,6 +1,5 @@
 """What becomes of the work and the data in a helper that has died."""
 
-import math
 from collections.abc import Callable
 
 from arax_server.devices.commands import EXPRESS
@@ -20,7 +19,6 @@ def write_off(scheduler: Scheduler, site: Site, reason: str, progress: Progress)
         for lane in [lane for lane in executor.device.busy if lane.executor is executor]:
             clients |= {batch.client for batch in lane.batches}
             _write_off_lane(scheduler, lane, reason, *progress(executor.device.index, lane.number))
-        executor.express.window = -math.inf  # queues that still point here must choose again
         scheduler.disband_lines(executor)
     scheduler.placement.lose(site, reason)
     scheduler.sites.remove(site, reason)

@@ -93,7 +93,7 @@ class Scheduler:
                 route is None
                 or not route.estimate.brief
                 or queue.credit < 0
-                or lane.seconds > lane.window
+                or route.site.closing
                 or (call.buffers and not _resident(call, lane.executor.memory))
             ):
                 if op.request is None:
@@ -107,6 +107,10 @@ class Scheduler:
                 lane = queue.lane
                 batch = lane.open
                 undo = call.writes
+            elif lane.seconds > lane.window:
+                if lane.number == EXPRESS:  # else the lane is this queue's own, and its batches will wake it
+                    self._park(queue, lane.executor, lane.executor.express_line)
+                return
             if batch is None or batch.client is not client or batch.seconds > _BATCH_SECONDS:
                 batch = self._open(lane, client)
             if undo:

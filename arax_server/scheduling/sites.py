@@ -13,7 +13,7 @@ from arax_server.scheduling.model import Call, Client, Device, Executor, Program
 
 _CPU_LANES = 4
 _GPU_LANES = c.MAX_LANES - 1
-_INLINE_WINDOW_SECONDS = 1e-3  # the engine's own thread waits for this lane
+_INLINE_WINDOW_SECONDS = 1e-3
 _LOADS_TO_BLAME = 2
 
 
@@ -59,8 +59,8 @@ class Sites:
             memory = self.home if device.info.in_place else Memory(device.budget)
             executor = Executor(device, site, memory, _CPU_LANES if device.info.is_cpu else _GPU_LANES)
             for lane in (executor.express, *executor.free_lanes):
-                inline = lane is executor.express and not site.is_helper
-                lane.window = _INLINE_WINDOW_SECONDS if inline else WINDOW_SECONDS
+                lane.inline = lane is executor.express and not site.is_helper
+                lane.window = _INLINE_WINDOW_SECONDS if lane.inline else WINDOW_SECONDS
             site.executors[device] = executor
             if memory is not self.home:
                 self.holders[memory] = executor

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from time import perf_counter
 
 from arax_client.ring import Garbled, Rings
-from arax_client.spin import SPIN_SECONDS, YIELD_AFTER_SECONDS, SpinHistory
+from arax_client.spin import Spinner
 
 _EPOLL_EVERY_SECONDS = 10e-6
 _SWEEP_EVERY_SECONDS = 2e-3
@@ -23,7 +23,7 @@ class Loop:
         self._posted: deque[Callable[[], None]] = deque()
         self._posting = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._epoll_at = self._sweep_at = 0.0
-        self._spins = SpinHistory()
+        self._spinner = Spinner()
         self.watch(self._posting, self._run_posted)
 
     def watch(self, descriptor: int, callback: Callable[[], None]) -> None:
@@ -46,24 +46,14 @@ class Loop:
 
     def poll(self, timeout: float | None, may_spin: bool) -> None:
         """Delivers the input that is there, or waits up to `timeout` seconds for some."""
-        now = perf_counter()
-        if self._deliver(now) or timeout == 0:
+        if self._deliver() or timeout == 0 or (may_spin and self._spinner.until(self._deliver)):
             return
-        if may_spin and self._spins.should_spin():
-            start = now
-            while (now := perf_counter()) - start < SPIN_SECONDS:
-                if self._deliver(now):
-                    self._spins.hit()
-                    return
-                if now - start > YIELD_AFTER_SECONDS:
-                    os.sched_yield()
-            self._spins.miss()
         self.awake = tuple([port for port in self.awake if not port.doze()])
         if not self.awake:
             self._check_descriptors(timeout)
 
-    def _deliver(self, now: float) -> bool:
-        delivered = False
+    def _deliver(self) -> bool:
+        delivered, now = False, perf_counter()
         for port in self.awake:
             if port.has_input():
                 port.read()
