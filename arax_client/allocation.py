@@ -11,11 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arax_client import protocol
+from arax_client.copying import copy
 from arax_client.errors import AraxError, OutOfMemory, ServerUnavailable, UsageError
 from arax_client.link import Handle, Link
+from arax_client.pages import Bytes
 from arax_client.signature import Layout
 
-Bytes = NDArray[np.uint8]
 Shaper = Callable[[Bytes], NDArray[Any]]
 
 INLINE_BYTES = 4096  # up to here a message is quicker than mapping
@@ -114,21 +115,21 @@ class Allocation:
         """Fills `out` from the array that `like(bytes)` makes of the memory at `offset`."""
         self.check_host_access()
         if self.mapping is None and (out.nbytes <= INLINE_BYTES or not self.link.shares_memory):
-            np.copyto(out, like(self._read_messages(offset, out.nbytes)))
+            copy(out, like(self._read_messages(offset, out.nbytes)))
             return
-        self._use("read", lambda memory: np.copyto(out, like(memory[offset : offset + out.nbytes])))
+        self._use("read", lambda memory: copy(out, like(memory[offset : offset + out.nbytes])))
 
     def write(self, offset: int, nbytes: int, source: NDArray[Any], like: Shaper) -> None:
-        """Copies `source`, cast and broadcast, into the array that `like` makes of the memory."""
+        """Copies `source`, cast, into the array that `like` makes of the memory."""
         self.check_host_access()
         if self.mapping is None and (nbytes <= INLINE_BYTES or not self.link.shares_memory):
             staged = np.empty(nbytes, np.uint8)
-            np.copyto(like(staged), source, casting="unsafe")
+            copy(like(staged), source)
             self._write_messages(offset, staged)
             return
         self._use(
             "write" if nbytes == self.nbytes else "update",
-            lambda memory: np.copyto(like(memory[offset : offset + nbytes]), source, casting="unsafe"),
+            lambda memory: copy(like(memory[offset : offset + nbytes]), source),
         )
 
     def _read_messages(self, offset: int, nbytes: int) -> Bytes:
@@ -179,15 +180,15 @@ class Allocation:
         """Yields the bytes once, in their turn among the tasks. Later tasks wait until it ends."""
         link, handle = self.link, self.check_host_access()
         if not link.shares_memory:
-            copy = self._read_messages(0, self.nbytes)
-            yield copy
+            contents = self._read_messages(0, self.nbytes)
+            yield contents
             if mode != "read":
-                self._write_messages(0, copy)
+                self._write_messages(0, contents)
             return
         request, release = protocol.Map(0, self.id, mode), protocol.Unmap(0, False)
         try:
             arena, offset = link.ask(request)
-            memory = np.frombuffer(link.arena(arena), np.uint8, self.nbytes, offset)
+            memory = link.arena(arena)[offset : offset + self.nbytes]
             release.wrote = mode != "read"
             yield np.asarray(_Window(memory, handle))
         finally:

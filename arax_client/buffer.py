@@ -12,10 +12,11 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from arax_client.allocation import Allocation, Bytes
+from arax_client.allocation import Allocation
 from arax_client.connection import current_queue
 from arax_client.errors import UsageError
 from arax_client.link import Handle, Link
+from arax_client.pages import Bytes
 from arax_client.protocol import Locate
 from arax_client.queues import Queue
 from arax_client.signature import Extent, Layout, element_type

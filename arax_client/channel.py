@@ -11,6 +11,7 @@ import msgspec
 
 from arax_client import ring
 from arax_client.address import LOCAL_SUFFIX
+from arax_client.pages import Bytes, map_arena
 from arax_client.protocol import Reply
 from arax_client.spin import Spinner
 
@@ -57,7 +58,7 @@ class RingChannel(ring.Rings):
     def __init__(self, sock: socket.socket, descriptor: int) -> None:
         super().__init__(mmap.mmap(descriptor, ring.SIZE), sock, server=False)
         os.close(descriptor)
-        self._arenas: dict[int, mmap.mmap] = {}
+        self._arenas: dict[int, Bytes] = {}
         self._spinner = Spinner()
         self._poller = select.poll()
         self._poller.register(sock, select.POLLIN)
@@ -82,11 +83,11 @@ class RingChannel(ring.Rings):
             self.announce_awake()
         return not ready or self.read_socket()
 
-    def arena(self, number: int) -> mmap.mmap:
+    def arena(self, number: int) -> Bytes:
         """The server sends an arena's descriptor before the first answer that names it."""
         while number not in self._arenas:
             if number in self.descriptors:
-                self._arenas[number] = mmap.mmap(self.descriptors[number], 0)
+                self._arenas[number] = map_arena(self.descriptors[number])
                 os.close(self.descriptors.pop(number))
             elif not self.read_socket():
                 raise EOFError

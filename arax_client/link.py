@@ -16,8 +16,7 @@ from arax_client.protocol import Answer, Done, Drop, Failed, Message, Reply, Wel
 from arax_client.task import Task
 
 if TYPE_CHECKING:
-    import mmap
-
+    from arax_client.pages import Bytes
     from arax_client.queues import Queue
 
 _COLLECT_EVERY = 512
@@ -203,7 +202,7 @@ class Link:
         if self.closed:
             raise ServerUnavailable(self.closed)
 
-    def arena(self, number: int) -> mmap.mmap:
+    def arena(self, number: int) -> Bytes:
         assert isinstance(self._channel, RingChannel)
         try:
             return self._channel.arena(number)

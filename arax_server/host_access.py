@@ -56,7 +56,7 @@ class HostAccess:
             if op.failure is None:
                 assert buffer.home is not None
                 start = buffer.home.offset + request.offset
-                buffer.home.arena.memory[start : start + len(request.data)] = request.data
+                buffer.home.arena.memory.data[start : start + len(request.data)] = request.data
                 buffer.own(self._home)
             self._order.settle(op)
             return
@@ -68,9 +68,8 @@ class HostAccess:
             assert isinstance(request, p.Read)
             assert buffer.home is not None
             start = buffer.home.offset + request.offset
-            self._order.reply(
-                self._client, p.Answer(op.id, buffer.home.arena.memory[start : start + request.nbytes])
-            )
+            data = buffer.home.arena.memory[start : start + request.nbytes].tobytes()
+            self._order.reply(self._client, p.Answer(op.id, data))
         self._order.end(op)
 
     def _share(self, op: Op, buffer: Buffer) -> None:

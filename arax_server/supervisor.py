@@ -22,7 +22,7 @@ from arax_server import custody
 from arax_server.config import Config
 from arax_server.memory import ledger
 from arax_server.processes import how_it_ended, python_command
-from arax_server.transport.shared_memory import create_shared
+from arax_server.transport.shared_memory import create_shared, map_whole
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class Supervisor:
             self._remove_files()
 
     def _run_engine(self, signals: int) -> None:
-        descriptor, memory = create_shared("ledger", ledger.SIZE)
+        descriptor, memory = create_shared("ledger", ledger.SIZE, map_whole)
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         with theirs:
             send_packet(ours, encode(self._start), [self._local.fileno(), self._router.fileno(), descriptor])

@@ -1,1 +1,1 @@
-"""Arax beside its peers, as ratios measured in one run. docs/performance.md has the method and the figures."""
+"""Arax beside its peers, as ratios measured in one run. docs/performance.md has the method."""

@@ -4,6 +4,7 @@ import contextlib
 import os
 import statistics
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -89,12 +90,15 @@ def busy(bench: Bench) -> Iterator[Row]:
 
 
 def start_up(bench: Bench) -> Iterator[Row]:
+    """The first run compiles the bytecode, as `pip install` does."""
     times = []
-    for _ in range(1 if bench.quick else 11):
-        with python("-c", _NEWCOMER, bench.address) as client:
-            times.append(float(read_line(client)))
-            client.wait()
-    seconds = statistics.median(times)
+    with tempfile.TemporaryDirectory() as cache:
+        for _ in range(2 if bench.quick else 12):
+            variables = {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+            with python("-c", _NEWCOMER, bench.address, **variables) as client:
+                times.append(float(read_line(client)))
+                client.wait()
+    seconds = statistics.median(times[1:])
     yield Row(
         "From `import numpy` to a first result", duration(seconds), target=verdict("60 ms", seconds < 0.06)
     )

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from benchmarks import direct
 
 ROOT = Path(__file__).parents[1]
-_ROUND_SECONDS = 0.1
-_ROUNDS = 15
+_ROUND_SECONDS = 0.08
+_ROUNDS = 25
 
 
 class Row(NamedTuple):
@@ -70,10 +70,10 @@ def serving() -> Iterator[str]:
 
 
 @contextlib.contextmanager
-def python(*arguments: str) -> Iterator[subprocess.Popen[str]]:
-    pipe = subprocess.PIPE
+def python(*arguments: str, **variables: str) -> Iterator[subprocess.Popen[str]]:
+    pipe, environment = subprocess.PIPE, os.environ | variables
     with subprocess.Popen(
-        [sys.executable, "-u", *arguments], cwd=ROOT, stdin=pipe, stdout=pipe, text=True
+        [sys.executable, "-u", *arguments], cwd=ROOT, env=environment, stdin=pipe, stdout=pipe, text=True
     ) as process:
         try:
             yield process
@@ -102,13 +102,14 @@ class Bench:
         return max(amount // 16, 1) if self.quick else amount
 
     def compare(self, *contenders: Callable[[int], object]) -> list[float]:
-        """Each one's median seconds for one repetition. They take turns, so that noise falls on all alike."""
+        """Each one's seconds for one repetition, from its median ratio to the first over rounds of turns."""
         counts = [self._warm_up(each) for each in contenders]
         rounds = [
             [_timed(each, count) / count for each, count in zip(contenders, counts, strict=True)]
             for _ in range(1 if self.quick else _ROUNDS)
         ]
-        return [statistics.median(column) for column in zip(*rounds, strict=True)]
+        first = statistics.median(times[0] for times in rounds)
+        return [first * statistics.median(t[index] / t[0] for t in rounds) for index in range(len(counts))]
 
     def _warm_up(self, contender: Callable[[int], object]) -> int:
         """Returns how many repetitions fill a round."""

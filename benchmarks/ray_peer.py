@@ -1,4 +1,4 @@
-"""Times empty calls to a Ray actor. Ray contacts outside addresses, so it runs with only a loopback network."""
+"""Times empty calls to a Ray actor. Ray contacts outside addresses, so it gets only a loopback network."""
 
 import fcntl
 import importlib.util

@@ -8,14 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from arax_client.pages import Bytes
 from arax_client.signature import Layout, Signature
 from arax_server.devices.commands import DeviceInfo, Function, Scalar, Source
 from arax_server.registry.folders import read_file
 from arax_server.registry.steps import Step
 
-Bytes = NDArray[np.uint8]
 Launcher = Callable[..., Any]  # private to the backend that made it
 Outcome = tuple[list[float], dict[int, str]]  # each launch's seconds; errors by position
 

@@ -99,17 +99,18 @@ class Run(_Item):
 
 
 class Transfer(_Item):
-    """Fills a block, allocating it first if need be; or, for "download" and "spread", a range of an arena."""
+    """Fills a block, allocating it first if need be; or, for the last three actions, a range of an arena."""
 
     id: int
     device: int
-    action: Literal["upload", "download", "copy", "fill", "spread"]
+    action: Literal["upload", "copy", "fill", "download", "spread", "commit"]
     nbytes: int
     block: int = 0
     arena: int = 0
     offset: int = 0
     pattern: bytes = b""
     peer_block: int = 0
+    fresh: bool = False  # the range has no pages yet; "commit" only gets them
 
 
 class Discard(_Item):

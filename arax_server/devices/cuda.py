@@ -11,9 +11,9 @@ from typing import Any
 import cupy
 import numpy as np
 
+from arax_client.pages import Bytes
 from arax_server.devices.backend import (
     Backend,
-    Bytes,
     DeviceFault,
     Launcher,
     LaunchError,

@@ -9,7 +9,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from arax_server.devices.backend import Bytes
+from arax_client.pages import Bytes
 
 runtime = cupy.cuda.runtime
 

@@ -1,7 +1,6 @@
 """A worker in a process of its own: the engine's handle on it, and the process's main function."""
 
 import functools
-import mmap
 import os
 import socket
 import subprocess
@@ -12,12 +11,13 @@ import msgspec
 import numpy as np
 
 from arax_client import ring
+from arax_client.pages import Bytes, map_arena
 from arax_client.protocol import encode
 from arax_server.devices import commands as c
 from arax_server.devices.worker import PROGRESS, Worker, progress_offset
 from arax_server.processes import die_with_parent, how_it_ended, python_command
 from arax_server.transport.loop import Loop, RingPort
-from arax_server.transport.shared_memory import create_shared
+from arax_server.transport.shared_memory import create_shared, map_whole
 
 _decode_commands = msgspec.msgpack.Decoder(list[list[c.Command]]).decode
 _decode_events = msgspec.msgpack.Decoder(list[c.Event]).decode
@@ -41,7 +41,9 @@ class Helper:
         self._on_exit = on_exit
         self._reason = ""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        descriptor, self._memory = create_shared("helper", ring.SIZE + progress_offset(len(infos), 0))
+        descriptor, self._memory = create_shared(
+            "helper", ring.SIZE + progress_offset(len(infos), 0), map_whole
+        )
         environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
         if cores:
             environment |= dict.fromkeys(("POCL_MAX_PTHREAD_COUNT", "POCL_CPU_MAX_CU_COUNT"), str(len(cores)))
@@ -104,15 +106,15 @@ def main(socket_descriptor: int, engine: int) -> None:
     infos, cores = msgspec.msgpack.decode(greeting, type=tuple[list[c.DeviceInfo], list[int]])
     if cores:
         os.sched_setaffinity(0, cores)
-    memory = mmap.mmap(descriptor, 0)
+    memory = map_whole(descriptor)
     rings = ring.Rings(memory, sock, server=True)
 
-    def arena(number: int) -> mmap.mmap:
+    def arena(number: int) -> Bytes:
         while number not in rings.descriptors:
             if not rings.read_socket():
                 os._exit(0)
         with open(rings.descriptors.pop(number), "rb", buffering=0) as file:
-            return mmap.mmap(file.fileno(), 0)
+            return map_arena(file.fileno())
 
     def emit(event: c.Event) -> None:
         rings.send(encode(event))

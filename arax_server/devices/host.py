@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from arax_client.pages import Bytes
 from arax_server.devices.backend import (
     Backend,
-    Bytes,
     Launcher,
     Operands,
     Outcome,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from arax_client.pages import Bytes
 from arax_client.signature import Signature
 from arax_server.devices import opencl_platforms  # first: it sets PyOpenCL up
 
@@ -18,7 +19,6 @@ import pyopencl as cl
 from arax_server.devices import opencl_build
 from arax_server.devices.backend import (
     Backend,
-    Bytes,
     DeviceFault,
     Launcher,
     LaunchError,

@@ -1,8 +1,6 @@
 """Carries out commands on the devices of one process, without ever blocking its loop for long."""
 
-import ctypes
 import functools
-import mmap
 import queue
 import struct
 import threading
@@ -11,10 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from arax_client import pages
+from arax_client.pages import Bytes
 from arax_server.devices import commands as c
 from arax_server.devices.backend import (
     Backend,
-    Bytes,
     DeviceFault,
     Launcher,
     LaunchError,
@@ -27,9 +26,6 @@ from arax_server.devices.backend import (
 
 INLINE_TRANSFER_BYTES = 256 << 10  # about as long as a hand-off to a thread
 PROGRESS = struct.Struct("<II")  # a lane's latest run (its id's low bits), and how many launches have ended
-
-_madvise = ctypes.CDLL(None).madvise  # unlike mmap.madvise, it releases the GIL
-_madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 Job = Callable[[], c.Event]
 
@@ -44,7 +40,7 @@ class Worker:
     def __init__(
         self,
         infos: Sequence[c.DeviceInfo],
-        arena: Callable[[int], mmap.mmap],
+        arena: Callable[[int], Bytes],
         post: Callable[[Callable[[], None]], None],
         emit: Callable[[c.Event], None],
         progress: Bytes | None = None,
@@ -84,7 +80,7 @@ class Worker:
         return self._backends[device]
 
     def _attach(self, command: c.Attach) -> None:
-        self._objects[command.block] = np.frombuffer(self._arena(command.block), np.uint8)
+        self._objects[command.block] = self._arena(command.block)
 
     def _forget(self, command: c.Forget) -> None:
         self._objects.pop(command.id, None)
@@ -177,8 +173,11 @@ class Worker:
 
     def _move(self, backend: Backend, command: c.Transfer, host: Any, source: Any) -> c.Event:
         try:
+            if command.fresh:
+                pages.commit(host)
             if command.action == "spread":
                 spread(host, command.pattern)
+            if command.action in ("spread", "commit"):
                 return c.Moved(command.id)
             block = self._objects.get(command.block)
             block = backend.allocate(command.nbytes) if block is None else block
@@ -201,8 +200,7 @@ class Worker:
         ranges = [self._objects[arena][offset:][:size] for arena, offset, size in command.ranges]
 
         def discard() -> c.Event:
-            failures = sum(_madvise(each.ctypes.data, each.size, mmap.MADV_REMOVE) for each in ranges)
-            return c.Moved(command.id, "madvise failed" if failures else "")
+            return c.Moved(command.id, "" if all(map(pages.discard, ranges)) else "madvise failed")
 
         self._hand_off(command.device, "discard", discard)
 

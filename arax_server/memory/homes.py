@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from arax_client.pages import HUGE_PAGE, Bytes, map_arena
 from arax_server.transport.shared_memory import create_shared
 
 _FIRST_ARENA_BYTES = 64 << 20
@@ -16,7 +17,7 @@ _PAGE = mmap.PAGESIZE
 class Arena:
     id: int
     descriptor: int
-    memory: mmap.mmap
+    memory: Bytes
     used: int = 0
 
 
@@ -57,13 +58,13 @@ class Homes:
             return self._warm[size].pop()
         if self._cold[size]:
             return self._cold[size].pop()
-        alignment = min(size, _PAGE)
+        alignment = HUGE_PAGE if size >= HUGE_PAGE else min(size, _PAGE)
         for arena in self.arenas:
             if (offset := -(-arena.used // alignment) * alignment) + size <= len(arena.memory):
                 break
         else:
             capacity = max(size, _FIRST_ARENA_BYTES, sum(len(each.memory) for each in self.arenas))
-            arena, offset = Arena(self._new_id(), *create_shared("arena", capacity)), 0
+            arena, offset = Arena(self._new_id(), *create_shared("arena", capacity, map_arena)), 0
             self.arenas.append(arena)
             self._on_arena(arena)
         arena.used = offset + size

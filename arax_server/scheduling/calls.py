@@ -1,5 +1,6 @@
 """Turns a client's launches into checked calls, and a list of them into a graph's segments."""
 
+import functools
 import math
 import struct
 from collections.abc import Sequence
@@ -117,14 +118,18 @@ def _plan_own(call: Call, signature: Signature, geometry: tuple[int, ...]) -> in
 
 def _plan_installed(call: Call, kernel: Kernel, placeholders: list[Operand]) -> int:
     try:
-        everything = Step("", (), (), tuple(placeholders))
-        call.steps = {kind: [everything] for kind in kernel.functions}
-        plans = {plan: plan(*placeholders) for plan in set(kernel.plans.values())}
-        call.steps |= {kind: list(s) for kind, plan in kernel.plans.items() if (s := plans[plan]) is not None}
-        return int(kernel.work(*placeholders)) if kernel.work else sum(each.size for each in placeholders)
+        call.steps, work = _steps_and_work(kernel, *placeholders)
     except Exception as error:
-        call.steps, call.problem = {}, f"its plan raised {type(error).__name__}: {error}"
-        return 0
+        call.problem, work = f"its plan raised {type(error).__name__}: {error}", 0
+    return work
+
+
+@functools.lru_cache(maxsize=256)
+def _steps_and_work(kernel: Kernel, *placeholders: Operand) -> tuple[dict[str, list[Step]], int]:
+    steps = {kind: [Step("", (), (), placeholders)] for kind in kernel.functions}
+    plans = {plan: plan(*placeholders) for plan in set(kernel.plans.values())}
+    steps |= {kind: list(s) for kind, plan in kernel.plans.items() if (s := plans[plan]) is not None}
+    return steps, int(kernel.work(*placeholders)) if kernel.work else sum(each.size for each in placeholders)
 
 
 def _set_buffers(call: Call, uses: Sequence[tuple[Buffer, bool, bool]]) -> None:

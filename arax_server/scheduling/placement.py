@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+from arax_client.pages import HUGE_PAGE
 from arax_server.devices import commands as c
 from arax_server.memory.copies import PATTERN, Memory
 from arax_server.memory.homes import Home
@@ -67,7 +68,7 @@ class Placement:
             return cast(Transfer, buffer.arriving[memory])
         contents_matter = call is None or buffer not in call.overwrites
         if memory is self.home:
-            return self._fetch_home(buffer, contents_matter)
+            return self._fetch_home(buffer, contents_matter, call is None or not call.programs)
         is_new = memory not in buffer.allocated
         if not contents_matter and not is_new:
             return None
@@ -98,25 +99,29 @@ class Placement:
                 return source
         return None
 
-    def _fetch_home(self, buffer: Buffer, contents_matter: bool) -> Transfer | None:
+    def _fetch_home(self, buffer: Buffer, contents_matter: bool, for_host: bool) -> Transfer | None:
         home = buffer.home or self._give_home(buffer)
         zeroed, home.zeroed = home.zeroed, False
+        fields: dict[str, Any] = {"fresh": zeroed and buffer.size >= HUGE_PAGE}
+        site, device = self._sites.engine, _HOST
         if not contents_matter:
-            return None
-        if PATTERN in buffer.valid and zeroed and not any(buffer.pattern):
-            buffer.valid |= {self.home}
-            self.mark(buffer)
-            return None
-        if PATTERN in buffer.valid:
-            site, device = self._sites.engine, _HOST
-            fields: dict[str, Any] = {"action": "spread", "pattern": buffer.pattern}
+            if not fields["fresh"]:
+                return None
+            fields["action"] = "commit"
+        elif PATTERN in buffer.valid and zeroed and not any(buffer.pattern):
+            if for_host or not fields["fresh"]:  # the host may want only a few of the pages
+                buffer.valid |= {self.home}
+                self.mark(buffer)
+                return None
+            fields["action"] = "commit"
+        elif PATTERN in buffer.valid:
+            fields |= {"action": "spread", "pattern": buffer.pattern}
         else:
             source = min(buffer.valid, key=lambda each: self._sites.holders[each].site.is_helper)
             site, device = self._sites.holders[source].site, self._sites.holders[source].device.index
-            fields = {"action": "download", "block": source.blocks[buffer]}
-        return self._start(
-            site, device, buffer, self.home, fields | self._home_range(buffer, site), True, False
-        )
+            fields |= {"action": "download", "block": source.blocks[buffer]}
+        fields |= self._home_range(buffer, site)
+        return self._start(site, device, buffer, self.home, fields, contents_matter, False)
 
     def _give_home(self, buffer: Buffer) -> Home:
         client = buffer.client

@@ -30,8 +30,8 @@ from arax_server.scheduling.order import Order
 from arax_server.scheduling.placement import Placement
 from arax_server.scheduling.sites import Sites
 
-_BATCH_SECONDS = 0.7e-3  # longer work is reported task by task
-_REVIEW_SECONDS = 1e-3  # brief tasks follow their queue for this long before its device is chosen afresh
+_BATCH_SECONDS = 1.5e-3  # about how much work is reported at once
+_REVIEW_SECONDS = 1.5e-3  # tasks follow their queue for this long before its device is chosen afresh
 
 
 class Scheduler:
@@ -91,7 +91,7 @@ class Scheduler:
             undo = None
             if (
                 route is None
-                or not route.estimate.brief
+                or not (route.estimate.brief or (batch is not None and lane.number != EXPRESS))
                 or queue.credit < 0
                 or route.site.closing
                 or (call.buffers and not _resident(call, lane.executor.memory))
@@ -125,6 +125,8 @@ class Scheduler:
             lane.seconds += seconds
             queue.credit -= seconds
             queue.in_flight += 1
+            if op.dependents is not None and lane.number != EXPRESS:
+                lane.open = None  # they should not wait for the tasks behind it
         client.active.discard(queue)
 
     def _assign(self, op: Op) -> Route | None:

@@ -10,7 +10,7 @@ from arax_client import ring
 from arax_client.protocol import Failed, Hello, encode
 from arax_server.transport.loop import Loop, RingPort
 from arax_server.transport.peer import Admit, decode_batch, decode_one, refusal
-from arax_server.transport.shared_memory import create_shared
+from arax_server.transport.shared_memory import create_shared, map_whole
 
 log = logging.getLogger(__name__)
 _CREDENTIALS = struct.Struct("iII")
@@ -66,7 +66,7 @@ class RingPeer:
     carrier = "shared memory"
 
     def __init__(self, loop: Loop, sock: socket.socket, pid: int, hello: Hello, admit: Admit) -> None:
-        descriptor, memory = create_shared("rings", ring.SIZE)
+        descriptor, memory = create_shared("rings", ring.SIZE, map_whole)
         self.pid = pid
         self._rings = ring.Rings(memory, sock, server=True)
         self._receiver = admit(self, hello)

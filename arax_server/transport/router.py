@@ -12,6 +12,7 @@ from arax_server.transport.loop import Loop
 from arax_server.transport.peer import Admit, decode_one, refusal
 
 _MOST_PER_TURN = 256
+_EVENTS, _POLLIN, _DONTWAIT, _SNDMORE = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.SNDMORE)
 _OPTIONS = {
     zmq.ROUTER_MANDATORY: 1,  # else it drops replies silently
     zmq.MAXMSGSIZE: MAX_MESSAGE_BYTES,
@@ -49,19 +50,24 @@ class Router:
     def _service(self) -> None:
         self._due = True
         for _ in range(_MOST_PER_TURN):
-            if not self._socket.poll(0) and not (self.clogged and self._unclog()):
+            if self._has_input():
+                identity, frames = self._socket.recv(), [self._socket.recv(copy=False)]
+                while frames[-1].more:
+                    frames.append(self._socket.recv(copy=False))
+                self._receive(identity, frames)
+            elif not (self.clogged and self._unclog()):
                 self._due = False
                 return
-            if self._socket.poll(0):
-                identity, *frames = self._socket.recv_multipart(copy=False)
-                self._receive(identity.bytes, frames)
         self._unclog()
         self.loop.post(self._service)
+
+    def _has_input(self) -> bool:
+        return bool(self._socket.get(_EVENTS) & _POLLIN)  # type: ignore[operator]
 
     def _unclog(self) -> bool:
         """Whether there may be more to do. Looking for input can swallow news of room, so we send again."""
         sent = [peer.flush() for peer in list(self.clogged)]
-        if self._socket.poll(0):
+        if self._has_input():
             return True
         return any(sent + [peer.flush() for peer in list(self.clogged)])
 
@@ -85,7 +91,8 @@ class Router:
 
     def send(self, identity: bytes, message: bytes) -> None:
         try:
-            self._socket.send_multipart([identity, message], zmq.DONTWAIT)
+            self._socket.send(identity, _DONTWAIT | _SNDMORE)
+            self._socket.send(message, _DONTWAIT)
         finally:
             self._service_soon()
 

@@ -3,17 +3,24 @@
 import fcntl
 import mmap
 import os
+from collections.abc import Callable
+from typing import TypeVar
+
+_Mapping = TypeVar("_Mapping")
+_SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 
-def create_shared(label: str, nbytes: int) -> tuple[int, mmap.mmap]:
+def create_shared(label: str, nbytes: int, mapper: Callable[[int], _Mapping]) -> tuple[int, _Mapping]:
     """A descriptor and a mapping of zeroed memory. Nobody can shrink it, so nobody gets SIGBUS."""
     descriptor = os.memfd_create(f"arax-{label}", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
     try:
         os.ftruncate(descriptor, nbytes)
-        fcntl.fcntl(
-            descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        )
-        return descriptor, mmap.mmap(descriptor, nbytes)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+        return descriptor, mapper(descriptor)
     except OSError:
         os.close(descriptor)
         raise
+
+
+def map_whole(descriptor: int) -> mmap.mmap:
+    return mmap.mmap(descriptor, 0)
