@@ -24,8 +24,8 @@ def run(arguments: argparse.Namespace) -> int:
             for info in found.devices
         ),
     )
-    if found.skipped:
-        print_table(("Skipped", "Why", "Fix"), ((each.what, each.why, each.fix) for each in found.skipped))
+    for each in found.skipped:
+        print(f"Skipped {plain(each.what)}: {plain(each.why)}", *[each.fix] * bool(each.fix), sep="\n  Fix: ")
     healthy = True
     try:
         print("Kernels:", ", ".join(map(plain, sorted(find_kernels(config.kernels.folders)))))

@@ -79,6 +79,7 @@ class Engine:
         loop.watch(supervisor.fileno(), lambda: self._stop("it is shutting down", 0))
 
     def run(self) -> None:
+        self._tell_supervisor(custody.Ready([f"{info.name}: {info.description}" for info in self.infos]))
         scheduler, order, sites = self.scheduler, self.scheduler.order, self.scheduler.sites
         while True:
             if order.ready or sites.told or order.answered or scheduler.lanes_freed or sites.to_close:
@@ -257,7 +258,6 @@ def main(supervisor_descriptor: int, supervisor_pid: int) -> None:
     except (ConfigError, RegistryError) as error:
         supervisor.send(protocol.encode(custody.Refused(str(error)[:8000])))
         os._exit(2)
-    supervisor.send(protocol.encode(custody.Ready([f"{i.name}: {i.description}" for i in engine.infos])))
     gc.freeze()
     gc.set_threshold(50_000)
     try:

@@ -255,3 +255,12 @@ def test_more_than_two_gibibytes_arrive_whole(either_carrier):
     result = buffer.get()
     assert all(np.array_equal(row, period) for row in result[:-1])
     assert np.array_equal(result[-1], np.r_[period[:-5], [1] * 5])
+
+
+@pytest.mark.parametrize("shape", [(1, 3_000_001), (1733, 1733), (3_000_001,)])
+@pytest.mark.parametrize("order", "CF")
+def test_a_large_copy_keeps_every_element_in_its_place(server, shape, order):
+    host = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)[::-1]
+    x = arax.empty(shape, np.int64, order)
+    x.set(host)
+    assert np.array_equal(x.get(np.empty(shape, np.int64)), host)
