@@ -284,7 +284,8 @@ class OpenCLBackend(Backend):
             except Exception as error:
                 batch.errors[len(ends)] = describe_error(error)
             ends.append(len(events))
-        queue.flush()
+        if not self.info.is_cpu:  # there the waiting thread does best to start the work itself
+            queue.flush()
         return batch.finish
 
 
