@@ -1,0 +1,1 @@
+"""Generates stubs from CUDA sources and binaries."""
