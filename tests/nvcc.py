@@ -1,0 +1,31 @@
+"""Runs the nvcc that pip installs, so that the tests need no toolkit."""
+
+import shutil
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+CUDA = Path(sysconfig.get_path("purelib"), "nvidia", "cu13")
+
+
+def run(tool, *arguments, cwd=None):
+    """What `nvcc`, `ptxas` or `fatbinary` prints. It must succeed."""
+    if not (CUDA / "bin" / tool).exists():
+        pytest.skip("needs pip's nvidia-cuda-nvcc")
+    done = subprocess.run(
+        [CUDA / "bin" / tool, *map(str, arguments)], cwd=cwd, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def nvcc(source, output, *options):
+    """Builds `output`, a path, from the text `source`. Give `-ptx`, `-fatbin`, `-c` or the like."""
+    if not shutil.which("g++"):
+        pytest.skip("nvcc needs g++")
+    path = output.with_name(f"{output.stem}_source.cu")
+    path.write_text(source)
+    run("nvcc", f"-L{CUDA / 'lib'}", *options, path, "-o", output)
+    return output
