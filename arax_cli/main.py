@@ -33,7 +33,23 @@ def _parser() -> argparse.ArgumentParser:
     add("status", "show devices, clients and transfers").add_argument("--json", action="store_true")
     add("doctor", "show what was found, what was skipped, and how to fix it", config=True)
     add("demo", "run several programs at once on the shared devices, and check their results")
+    summary = "make Python modules, and a kernel folder for the server, from CUDA sources or binaries"
+    _add_stubgen_arguments(commands.add_parser("stubgen", help=summary, description=summary))
     return parser
+
+
+def _add_stubgen_arguments(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "inputs", nargs="+", metavar="INPUT", help="a .cu, .ptx or .fatbin file, or a binary"
+    )
+    command.add_argument("-o", "--output", required=True, metavar="DIR", help="made if need be")
+    for flags, name, metavar, summary in [
+        (["-I"], "folders", "DIR", "look here for headers"),
+        (["-D"], "macros", "NAME[=VALUE]", "define a macro"),
+        (["-t", "--instantiate"], "templates", "KERNEL", "compile a template, such as 'scale<float>'"),
+        (["--option"], "options", "OPTION", "another compiler option, as in --option=--use_fast_math"),
+    ]:
+        command.add_argument(*flags, dest=name, action="append", default=[], metavar=metavar, help=summary)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -1,1 +1,9 @@
-"""Generates stubs from CUDA sources and binaries."""
+"""Generates stubs from CUDA sources and binaries. May import the server and the client.
+
+`reading` turns an input into a `model.Stub`, with the help of `layouts` for structs. Each generator
+(`client`, `server`) turns a Stub into the texts of files, and `output` writes them.
+"""
+
+from stubgen.output import generate
+
+__all__ = ["generate"]

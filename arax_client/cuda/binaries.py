@@ -55,11 +55,13 @@ def units_of_fatbins(fatbins: Iterable[bytes]) -> tuple[list[str], str]:
         for container in _containers(fatbin):
             payloads = list(_ptx_payloads(container))
             chosen += sorted(payloads, key=lambda payload: payload.architecture)[:1]
-            without += not payloads
+            without += not payloads and not _is_link_stub(container)
     if not chosen and without:
         raise CompileError(f"it holds machine code for particular GPUs, but no PTX: {_REBUILD}")
     if not chosen:
         raise CompileError("it holds no CUDA kernels: name the file that nvcc compiled them into")
+    if max(payload.size for payload in chosen) > MAX_UNIT_BYTES:
+        raise CompileError(f"a unit's PTX is over the limit of {MAX_UNIT_BYTES >> 20} MiB: split its source")
     if sum(payload.size for payload in chosen) > min(_MAX_TOTAL_BYTES, MAX_UNIT_BYTES + size * _MAX_RATIO):
         raise CompileError("it holds too much PTX to unpack: load the object that has the kernel you need")
     warning = f"{without} of its units have no PTX. If a kernel is missing, {_REBUILD}" if without else ""
@@ -83,6 +85,12 @@ def _containers(fatbin: bytes) -> Iterator[memoryview]:
         yield memoryview(fatbin)[start + header : position]
 
 
+def _is_link_stub(container: memoryview) -> bool:
+    """nvcc adds a cubin with no code to whatever it links."""
+    data = bytes(container)
+    return _ELF in data and not _ENTRY.unpack_from(data)[5] & (_LZ4 | _ZSTD) and b".text." not in data
+
+
 def _ptx_payloads(rest: memoryview) -> Iterator[_Payload]:
     while rest:
         if len(rest) < _ENTRY.size:
@@ -101,8 +109,6 @@ def _unpacked(payload: _Payload) -> str:
     import lz4.block
     import zstandard
 
-    if payload.size > MAX_UNIT_BYTES:
-        raise CompileError(f"a unit's PTX is over the limit of {MAX_UNIT_BYTES >> 20} MiB: split its source")
     try:
         if payload.flags & _ZSTD:  # as a stream, since a frame's own size could be anything
             data = zstandard.ZstdDecompressor().stream_reader(bytes(payload.data)).read(payload.size + 1)

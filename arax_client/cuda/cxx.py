@@ -12,7 +12,7 @@ _NUMBERS = {
     "char16_t": "u2", "char32_t": "u4", "wchar_t": "i4", "__half": "f2", "_Float16": "f2",
     "float16": "f2",  # CuPy's
 }  # fmt: skip
-_VECTOR = re.compile(r"(u?)(char|short|int|long|longlong|float|double|__half)([1-4])(?:_(16|32)a)?")
+_VECTOR = re.compile(r"(u(?=[csil]))?(char|short|int|long|longlong|float|double|__half)([1-4])(?:_(16|32)a)?")
 _COMPLEX = re.compile(r"(?:(?:thrust|cuda|std)::(?:\w++::)*+)?complex<(float|double)>")
 # The scopes that the compiler invents for what is private to a unit, and CCCL's versioned ones.
 _PRIVATE_SCOPE = re.compile(r"\(anonymous namespace\)::|\b_(?:INTERNAL|GLOBAL__N|V_\d++_SM)_\w++::")

@@ -1,0 +1,26 @@
+"""`arax stubgen`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+import stubgen
+from arax_cli.display import plain
+
+
+def run(arguments: argparse.Namespace) -> int:
+    options = [
+        *(f"-I{folder}" for folder in arguments.folders),
+        *(f"-D{macro}" for macro in arguments.macros),
+        *arguments.options,
+    ]
+    folder = Path(arguments.output)
+    for stub in stubgen.generate(arguments.inputs, folder, options, arguments.templates):
+        if stub.log:
+            print(stub.log, file=sys.stderr)
+        print(plain(f"{folder / stub.name}.py: {', '.join(kernel.name for kernel in stub.kernels)}"))
+        for kernel in stub.kernels:
+            if kernel.installed_name != kernel.name:
+                print(f"  {kernel.name} is taken, so the server will call it {kernel.installed_name}")
+    print(plain(f"To install these kernels, list {folder.absolute() / 'server'} under [kernels] folders."))
+    return 0
