@@ -9,6 +9,8 @@ from arax_client.connection import Connection, connect, status, synchronize
 from arax_client.creation import (
     arange,
     asarray,
+    ascontiguousarray,
+    asfortranarray,
     asnumpy,
     empty,
     empty_like,
@@ -30,8 +32,10 @@ from arax_client.errors import (
     UsageError,
 )
 from arax_client.graph import Graph
-from arax_client.kernels import InstalledKernel, OpenCLKernel, kernel
+from arax_client.installed import InstalledKernel, kernel
+from arax_client.kernels import OpenCLKernel
 from arax_client.queues import Queue
+from arax_client.raw import RawKernel, RawModule
 from arax_client.task import Task
 
 __all__ = [
@@ -48,11 +52,15 @@ __all__ = [
     "OpenCLKernel",
     "OutOfMemory",
     "Queue",
+    "RawKernel",
+    "RawModule",
     "ServerUnavailable",
     "Task",
     "UsageError",
     "arange",
     "asarray",
+    "ascontiguousarray",
+    "asfortranarray",
     "asnumpy",
     "connect",
     "empty",

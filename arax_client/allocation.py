@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arax_client import protocol
+from arax_client.addresses import Lease
 from arax_client.copying import copy
 from arax_client.errors import AraxError, OutOfMemory, ServerUnavailable, UsageError
 from arax_client.link import Handle, Link
@@ -21,16 +21,6 @@ Shaper = Callable[[Bytes], NDArray[Any]]
 
 INLINE_BYTES = 4096  # up to here a message is quicker than mapping
 _MOST_VIEWS = 1024
-_addresses = threading.Lock()
-_first_free_address = 1 << 44
-
-
-def _new_address(nbytes: int) -> int:
-    global _first_free_address
-    with _addresses:
-        address = _first_free_address
-        _first_free_address += (nbytes + 1023) // 512 * 512
-    return address
 
 
 class _Window:
@@ -55,7 +45,7 @@ class _Mapping:
 
 
 class Allocation:
-    __slots__ = ("address", "captured", "handle", "id", "link", "mapping", "nbytes", "usable_by", "views")
+    __slots__ = ("captured", "handle", "id", "lease", "link", "mapping", "nbytes", "usable_by", "views")
 
     def __init__(self, link: Link, layout: Layout, pattern: bytes) -> None:
         self.nbytes = layout.nbytes
@@ -71,12 +61,18 @@ class Allocation:
         self.usable_by: Link | None = link  # None while mapped, and once freed
         self.mapping: _Mapping | None = None
         self.captured = False
-        self.address = 0
+        self.lease: Lease | None = None
         self.views: dict[tuple[int, Layout], Handle] = {}
 
     def logical_address(self) -> int:
-        self.address = self.address or _new_address(self.nbytes)
-        return self.address
+        with self.link.addresses.lock:
+            if self.lease is None:
+                if self.handle is None:
+                    raise UsageError("the buffer has been freed")
+                lease = self.link.addresses.lease(self.nbytes)
+                self.link.send(protocol.Expose(self.id, lease.address))
+                self.lease = lease
+            return self.lease.address
 
     def view(self, offset: int, layout: Layout) -> Handle:
         handle = self.views.get((offset, layout))
@@ -89,7 +85,7 @@ class Allocation:
         return handle
 
     def free(self) -> None:
-        self.usable_by = self.handle = None
+        self.usable_by = self.handle = self.lease = None
         self.views.clear()
 
     def refusal(self, link: Link, what: str) -> AraxError:
@@ -168,11 +164,13 @@ class Allocation:
         mapping = self.mapping
         memory = mapping.share(mode)
         mapping.users += 1
+        self.link.mapped.add(self)
         try:
             yield memory
         finally:
             mapping.users -= 1
             if not mapping.users:
+                self.link.mapped.discard(self)
                 self.mapping, self.usable_by = None, self.link if self.handle else None
                 next(mapping.hold, None)
 

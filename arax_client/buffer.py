@@ -85,7 +85,7 @@ class Buffer:
 
     @property
     def ptr(self) -> int:
-        """The logical address. It stays the same wherever the data is, and is not a host pointer."""
+        """The logical address. A CUDA kernel can follow it wherever the data is; it is not a host pointer."""
         return self._allocation.logical_address() + self._extent.offset
 
     @property

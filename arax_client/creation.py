@@ -48,6 +48,14 @@ def asarray(
     return buffer
 
 
+def asfortranarray(array: Any, dtype: DTypeLike | None = None) -> Buffer:
+    return asarray(array, dtype, "F")
+
+
+def ascontiguousarray(array: Any, dtype: DTypeLike | None = None) -> Buffer:
+    return asarray(array, dtype, "C")
+
+
 def asnumpy(array: Any) -> NDArray[Any]:
     return np.asarray(array)
 

@@ -19,11 +19,10 @@ from arax_client.connection import current_queue
 from arax_client.link import Handle, Link
 from arax_client.protocol import MAX_TRANSFER_BYTES, Launch, Load
 from arax_client.queues import Queue
-from arax_client.signature import Signature, check_buffers
+from arax_client.signature import Parameter, Signature, check_buffers
 from arax_client.task import Task
 
 _MOST_CHECKED = 4096
-_MOST_LOADED = 1024
 
 _packer = functools.lru_cache(maxsize=1024)(ScalarPacker)
 
@@ -37,6 +36,7 @@ def _picker(positions: list[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
 class _Loaded(msgspec.Struct):
     signature: Signature
     kinds: list[str]
+    typed: bool = True
 
 
 class LoadedKernel:
@@ -46,6 +46,7 @@ class LoadedKernel:
         answer = msgspec.convert(link.ask(request), _Loaded)
         self.link = link
         self.signature = answer.signature
+        self.is_typed = answer.typed
         self._handle = Handle(link, request.id)
         self._id = request.id
         self._kinds = answer.kinds
@@ -62,10 +63,7 @@ class LoadedKernel:
     def launch(self, queue: Queue, arguments: Sequence[Any], geometry: tuple[int, ...]) -> Task:
         link = self.link
         if len(arguments) != self._count:
-            names = ", ".join(parameter.name for parameter in self.signature.parameters)
-            raise TypeError(
-                f"{self.signature.name}({names}) takes {self._count} arguments, got {len(arguments)}"
-            )
+            raise wrong_count(self.signature.name, self.signature.parameters, len(arguments))
         if queue._id and (queue.device, queue.kind) not in self._pins:
             self._check_pin(queue)
         views: tuple[int, ...] = ()
@@ -93,6 +91,9 @@ class LoadedKernel:
     def _check(self, views: tuple[int, ...], arguments: Sequence[Any]) -> ScalarPacker:
         buffers = [arguments[position] for position in self._buffer_positions]
         generic = check_buffers(self.signature, [None if each is None else each._extent for each in buffers])
+        for index in self.signature.cuda.addressed if self.signature.cuda else ():
+            if buffers[index] is not None:
+                buffers[index]._allocation.logical_address()
         if len(self._checked) >= _MOST_CHECKED:
             self._checked.clear()
         packer = self._checked[views] = _packer(self.signature, generic)
@@ -125,39 +126,16 @@ class LoadedKernel:
         return value.nbytes
 
 
+def wrong_count(name: str, parameters: Sequence[Parameter], count: int) -> TypeError:
+    names = ", ".join(parameter.name for parameter in parameters)
+    return TypeError(f"{name}({names}) takes {len(parameters)} arguments, got {count}")
+
+
 def load(link: Link, name: str, source: str | None = None, options: tuple[str, ...] = ()) -> LoadedKernel:
-    loaded: LoadedKernel | None = link.kernels.get((name, source, options))
-    if loaded is None:
-        if len(link.kernels) >= _MOST_LOADED:
-            link.kernels.clear()
-        loaded = link.kernels[name, source, options] = LoadedKernel(link, Load(0, name, source, options))
-    return loaded
-
-
-class InstalledKernel:
-    """A kernel that the server has, called as `k(*args)`. Made by `kernel(name)`."""
-
-    def __init__(self, name: str) -> None:
-        self.name = _checked_name(name)
-        self._loaded = load(current_queue()._link, name)
-
-    def __call__(self, *args: Any) -> Task:
-        queue = current_queue()
-        loaded = self._loaded
-        if loaded.link is not queue._link:
-            loaded = self._loaded = load(queue._link, self.name)
-        return loaded.launch(queue, args, ())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return InstalledKernel, (self.name,)
-
-    def __repr__(self) -> str:
-        return f"<kernel {self.name}({', '.join(each.name for each in self._loaded.signature.parameters)})>"
-
-
-def kernel(name: str) -> InstalledKernel:
-    """The installed kernel with this name. `status()["kernels"]` lists them."""
-    return InstalledKernel(name)
+    key = (name, source, options, None)
+    return link.kernels.get(key) or link.remember_kernel(
+        key, LoadedKernel(link, Load(0, name, source, options))
+    )
 
 
 class OpenCLKernel:
@@ -172,7 +150,7 @@ class OpenCLKernel:
         if len(code.encode()) > MAX_TRANSFER_BYTES:
             raise ValueError(f"the source is over the limit of {MAX_TRANSFER_BYTES:,} bytes")
         self.code = code.removeprefix("\ufeff")
-        self.name = _checked_name(name)
+        self.name = checked_name(name)
         self.options = _absolute_includes(shlex.split(options) if isinstance(options, str) else options)
         self._loaded: LoadedKernel | None = None
         self._geometries: dict[object, tuple[int, ...]] = {}
@@ -213,7 +191,7 @@ class OpenCLKernel:
         return f"<OpenCLKernel {self.name}>"
 
 
-def _checked_name(name: str) -> str:
+def checked_name(name: str) -> str:
     if not isinstance(name, str):
         raise TypeError(f"a kernel's name is a string, got {type(name).__name__}")
     return name

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from arax_client.addresses import Addresses
 from arax_client.channel import Channel, RingChannel
 from arax_client.errors import AraxError, ServerUnavailable
 from arax_client.failures import Failures
-from arax_client.protocol import Answer, Done, Drop, Failed, Message, Reply, Welcome, encode
+from arax_client.protocol import Answer, Done, Drop, Failed, Message, Printed, Reply, Welcome, encode
 from arax_client.task import Task
 
 if TYPE_CHECKING:
+    from arax_client.allocation import Allocation
     from arax_client.pages import Bytes
     from arax_client.queues import Queue
 
 _COLLECT_EVERY = 512
+_MOST_KERNELS = 1024
+_T = TypeVar("_T")
 
 
 class Link:
@@ -32,6 +37,10 @@ class Link:
         self.failures = Failures()
         self.new_id = itertools.count(1).__next__
         self.kernels: dict[object, Any] = {}  # loaded ones, by what they were made from
+        self.variables: dict[str, dict[str, Any]] = {}  # the buffers of each CUDA unit's, by name
+        self.addresses = Addresses()
+        self.mapped: set[Allocation] = set()
+        self.output: Callable[[Printed], None] = _print
         self.callbacks: dict[int, list[Callable[[], None]]] = {}  # these three serve awaiting.py
         self.awaited = threading.Event()
         self.listener = threading.Lock()
@@ -78,6 +87,12 @@ class Link:
         task = self.submit(message)
         task.wait()
         return task._value
+
+    def remember_kernel(self, key: object, kernel: _T) -> _T:
+        if len(self.kernels) >= _MOST_KERNELS:
+            self.kernels.clear()
+        self.kernels[key] = kernel
+        return kernel
 
     def send_owed(self) -> None:
         """Safe in a destructor, which may run in the middle of a send."""
@@ -184,6 +199,8 @@ class Link:
                 del pending[reply.id]
             if self.callbacks:
                 self._call_back([reply.id])
+        elif isinstance(reply, Printed):
+            self.output(reply)
 
     def _call_back(self, numbers: list[int]) -> None:
         for number in numbers:
@@ -232,6 +249,11 @@ class Link:
             task._finished = True
         self.pending = {}
         self.closed = reason
+
+
+def _print(printed: Printed) -> None:
+    with contextlib.suppress(OSError, ValueError):  # a closed output must not end the connection
+        print(printed.text.decode(errors="replace"), end="", flush=True)
 
 
 class Handle:

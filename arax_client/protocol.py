@@ -7,12 +7,21 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
+from arax_client.signature import Parameter
+
 VERSION = 1
 
 MAX_MESSAGE_BYTES = 32 << 20
 MAX_TRANSFER_BYTES = 8 << 20  # in one Read or Write
 MAX_GRAPH_STEPS = 65_536
 MAX_DIMENSIONS = 64
+
+# A buffer's logical address is the start of a slot, and a large buffer covers several.
+FIRST_ADDRESS = 1 << 44
+SLOT_BITS = 32
+MAX_SLOTS = 1 << 20
+
+AS_IN_C = "as-in-c"  # an option for PTX: pointers may lie inside their buffers, and stray loads give zero
 
 Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 Priority = Annotated[int, msgspec.Meta(ge=-(1 << 31), lt=1 << 31)]
@@ -62,17 +71,34 @@ class Queue(Message):
 
 
 class Load(Message):
-    """Finds an installed kernel, or builds one from OpenCL C. Answered with its signature."""
+    """Finds an installed kernel, or builds one from OpenCL C or PTX. Answered with its signature.
 
-    name: Name
+    `parameters` makes it a CUDA kernel, and says which of its parameters take buffers.
+    """
+
+    name: Annotated[str, msgspec.Meta(max_length=65_536)]
     source: str | None = None
     options: tuple[str, ...] = ()
+    parameters: tuple[Parameter, ...] | None = None
+    title: Name = ""  # what errors call it, if not by its name
+
+
+class Expose(Message):
+    """Gives the buffer with this id a logical address, by which kernels can reach it."""
+
+    address: Annotated[
+        int,
+        msgspec.Meta(
+            ge=FIRST_ADDRESS, lt=FIRST_ADDRESS + (MAX_SLOTS << SLOT_BITS), multiple_of=1 << SLOT_BITS
+        ),
+    ]
 
 
 class Launch(Message):
     """A task. `views` fills the buffer parameters (0 is a null pointer) and `scalars` the others.
 
-    `geometry` is for kernels built from source: grid (3), block (3), then each local argument's size.
+    `geometry` is for kernels built from source: grid (3), block (3), then each local argument's size,
+    or a CUDA kernel's dynamic shared memory.
     """
 
     queue: Count
@@ -96,7 +122,7 @@ class Replay(Message):
 
 
 class Cancel(Message):
-    """Answered with whether the task was stopped before it reached a device."""
+    """Answered with whether the task was stopped."""
 
     queue: Count
     task: Count
@@ -169,6 +195,13 @@ class Failed(Message):
     origin: int
 
 
+class Printed(Message):
+    """What kernels have printed, and the stray loads that they were let off. The id is 0."""
+
+    text: bytes
+    warnings: list[str] = []
+
+
 class Done(msgspec.Struct, array_like=True, gc=False, tag="done"):
     tasks: list[int]
     seconds: list[float]
@@ -176,9 +209,9 @@ class Done(msgspec.Struct, array_like=True, gc=False, tag="done"):
 
 
 Request = (
-    Hello | Alloc | View | Queue | Load | Launch | Record | Replay | Cancel
+    Hello | Alloc | View | Queue | Load | Expose | Launch | Record | Replay | Cancel
     | Write | Read | Map | Unmap | Drop | Locate | Status | Bye
 )  # fmt: skip
-Reply = Welcome | Answer | Failed | Done
+Reply = Welcome | Answer | Failed | Done | Printed
 
 encode = msgspec.msgpack.Encoder().encode

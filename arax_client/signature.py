@@ -31,12 +31,33 @@ class Parameter(msgspec.Struct, frozen=True):
     shape: tuple[str, ...] | None = None  # each size is a number, a symbol or "symbol+number"
 
 
+class ModuleVariable(msgspec.Struct, frozen=True):
+    name: str
+    nbytes: int
+    initial: bytes  # zeros follow
+    pointers: tuple[tuple[int, str, int], ...]  # at this offset goes that variable's address, plus so much
+
+
+class CudaTraits(msgspec.Struct, frozen=True):
+    """What the server has found in a CUDA kernel."""
+
+    unit: str  # kernels of one unit share its variables
+    variables: tuple[ModuleVariable, ...]  # all that it can reach
+    variable_count: int = 0  # so many of the last parameters are variables, which the client supplies
+    addressed: tuple[int, ...] = ()  # the buffer parameters whose logical addresses it can see
+    follows_pointers: Literal["", "read", "update"] = ""  # what it does to buffers that have an address
+    shared_bytes: int = 0
+    required_block: tuple[int, ...] = ()
+    steps: int = 0  # the most instructions that a thread runs; 0 if that depends on its arguments
+
+
 class Signature(msgspec.Struct, frozen=True, cache_hash=True):
     name: str
     parameters: tuple[Parameter, ...]
     types: tuple[str, ...] = ()
     strided: bool = False  # takes Fortran order too
     max_block: int = 0  # threads per block; 0 for an installed kernel, which picks its own geometry
+    cuda: CudaTraits | None = None
 
     def of_kind(self, kind: str) -> list[Parameter]:
         return [parameter for parameter in self.parameters if parameter.kind == kind]
@@ -68,6 +89,17 @@ def element_type(dtype: np.dtype[np.generic]) -> str:
     """The wire's name for a dtype. What kernels have no arithmetic for counts as raw bytes."""
     code = dtype.str[1:]
     return code if code in _STRUCT_CODES or code in ("c8", "c16") else f"V{dtype.itemsize}"
+
+
+def check_cuda_geometry(signature: Signature, grid: Sequence[int], block: Sequence[int]) -> None:
+    assert signature.cuda is not None
+    if max(grid[1:]) > 65_535 or grid[0] >= 1 << 31 or block[2] > 64:
+        raise ValueError(
+            f"{signature.name}: a grid has at most 65,535 blocks in y and z, and a block 64 threads in z"
+        )
+    if math.prod(block) > signature.max_block or signature.cuda.required_block not in ((), tuple(block)):
+        limit = signature.cuda.required_block or f"at most {signature.max_block}"
+        raise ValueError(f"{signature.name} takes blocks of {limit} threads, got {tuple(block)}")
 
 
 def scalar_formats(signature: Signature, generic: str) -> list[str]:

@@ -38,7 +38,7 @@ class Task(msgspec.Struct, eq=False, gc=False):
         return self._finished or self._link.wait_until(self._is_finished, 0)
 
     def cancel(self) -> bool:
-        """Withdraws the task, unless it has reached a device. What needs its outputs then fails too."""
+        """Withdraws a waiting task, or stops a running CUDA kernel. What needs its outputs then fails too."""
         if self._queue is None or self.done():
             return False
         self._queue._out_of_order = True

@@ -207,6 +207,7 @@ class Engine:
         client, scheduler = session.client, self.scheduler
         del self.sessions[client]
         scheduler.order.abandon(client)
+        scheduler.stop_all(client)
         scheduler.granted[:] = [op for op in scheduler.granted if op.queue.client is not client]
         for site in client.sites.values():
             scheduler.sites.close(site)

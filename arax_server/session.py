@@ -6,10 +6,13 @@ import logging
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
+import msgspec
+
 from arax_client import protocol as p
 from arax_client.signature import Layout
 from arax_server.devices.commands import Source
 from arax_server.host_access import HostAccess
+from arax_server.registry import PtxKernel
 from arax_server.scheduling.calls import Launchable, host_call, make_call, make_segments
 from arax_server.scheduling.estimates import Profile
 from arax_server.scheduling.model import Buffer, Call, Client, Op, Program, Queue, Replay, View
@@ -24,6 +27,7 @@ MAX_UNFINISHED = 16 * WINDOW  # a graph's launch counts once for each segment
 MAX_OBJECTS = 1 << 21
 MAX_BACKLOG_BYTES = 512 << 20
 _MOST_CALLS = 16_384
+_ANY_EXPOSED = -1  # as an id: what follows stored pointers depends on which buffers have addresses
 _FIRST = 1 << 31  # above every client's priority: memory is freed before more is asked for
 
 _T = TypeVar("_T")
@@ -41,9 +45,10 @@ class Server(Protocol):
 
 
 class Graph:
-    def __init__(self, segments: list[Call], uses: set[int]) -> None:
-        self.segments: list[Call] | None = segments  # None once one of its buffers has been freed
-        self.uses = uses
+    def __init__(self, steps: list[p.Launch]) -> None:
+        self.steps = steps
+        self.segments: list[Call] | None = None  # and again once the buffers that it uses have changed
+        self.uses: set[int] = set()
 
 
 class Session:
@@ -124,7 +129,8 @@ class Session:
         if op.failure is not None:
             self._order.reply(self.client, failed(op.id, op.failure))
         elif program.signature is not None:
-            self._add_kernel(op.id, Launchable(program.signature, None, {"": program}), ["opencl"])
+            signature = msgspec.structs.replace(program.signature, name=program.name)
+            self._add_kernel(op.id, Launchable(signature, None, {"": program}), list(program.code))
         self._order.end(op)
 
     def _call(self, launch: p.Launch) -> Call:
@@ -134,7 +140,7 @@ class Session:
         call = self._calls.get(key)
         if call is None:
             views = [self._view(number) if number else None for number in launch.views]
-            call = make_call(kernel, views, launch.geometry, magnitudes, self._devices)
+            call = make_call(kernel, views, launch.geometry, magnitudes, self._devices, self.client.exposed)
             if len(self._calls) >= _MOST_CALLS:
                 for old in list(self._calls)[: _MOST_CALLS // 16]:
                     self._forget(old)
@@ -201,43 +207,81 @@ class Session:
         self._define(self.queues, message.id, Queue(self.client, priority, pin))
 
     def _on_load(self, message: p.Load) -> None:
-        if message.source is None:
-            kernel = self._server.installed.get(message.name)
+        name, text = message.name, message.source
+        if text is None:
+            kernel = self._server.installed.get(name)
             if kernel is None or kernel.installed is None:
                 known = ", ".join(sorted(self._server.installed))
-                raise ValueError(f"no kernel named {message.name!r} is installed; the server has: {known}")
-            self._add_kernel(message.id, kernel, kernel.installed.kinds)
-            return
-        devices = tuple(device for device in self._devices if device.info.kind == "opencl")
+                raise ValueError(f"no kernel named {name!r} is installed; the server has: {known}")
+            if not isinstance(kernel.installed, PtxKernel):
+                self._add_kernel(message.id, kernel, kernel.installed.kinds)
+                return
+            if message.parameters is None:  # the client asks again, once it knows which are pointers
+                typed = kernel.installed.entry.typed
+                self._add_kernel(message.id, kernel, kernel.installed.kinds, typed=typed)
+                return
+            name, text = kernel.installed.entry.symbol, kernel.installed.ptx
+        title = message.title or message.name
+        if message.parameters is None:
+            kinds, source = ["opencl"], Source(text, message.options, describe=name)
+        else:
+            kinds = ["cuda", "opencl"]
+            source = Source(
+                text,
+                message.options,
+                describe=name,
+                language="ptx",
+                entries=(name,),
+                parameters=message.parameters,
+            )
+        devices = tuple(device for device in self._devices if device.info.kind in kinds)
         if not devices:
-            raise ValueError("the server has no OpenCL device; `arax doctor` says how to get one")
-        source = Source(message.source, message.options, describe=message.name)
-        program = Program(message.name, {"opencl": source}, {"opencl": 2.0}, private=True)
-        profile = Profile(0, program.speeds, may_be_brief=False)
-        call = Call(name=message.name, programs=(program,), devices=devices, profile=profile)
+            what = "OpenCL" if message.parameters is None else "CUDA or OpenCL"
+            raise ValueError(f"the server has no {what} device; `arax doctor` says how to get one")
+        speeds = dict.fromkeys(kinds, 2.0)
+        program = Program(title, dict.fromkeys(kinds, source), speeds, private=message.parameters is None)
+        call = Call(
+            name=title, programs=(program,), devices=devices, profile=Profile(0, speeds, may_be_brief=False)
+        )
         self._order.submit(Op(message.id, Queue(self.client, self.priority), call, request=message))
 
-    def _add_kernel(self, number: int, kernel: Launchable, kinds: list[str]) -> None:
+    def _on_expose(self, message: p.Expose) -> None:
+        buffer = self._view(message.id).buffer
+        if buffer.address:
+            raise ValueError(f"buffer {buffer.id} already has an address")
+        buffer.address = message.address
+        self.client.exposed[buffer] = None
+        for user in self._users.pop(_ANY_EXPOSED, ()):
+            self._forget(user)
+
+    def _add_kernel(self, number: int, kernel: Launchable, kinds: list[str], **more: object) -> None:
         try:
             self._define(self._kernels, number, kernel)
         except ValueError as error:
             self._order.reply(self.client, p.Failed(number, "usage", str(error), number))
         else:
-            self._answer(number, {"signature": kernel.signature, "kinds": kinds})
+            self._answer(number, {"signature": kernel.signature, "kinds": kinds, **more})
 
     def _on_record(self, message: p.Record) -> None:
-        steps = [(self._call(step), step.scalars) for step in message.steps]
-        graph = Graph(make_segments(steps), {buffer.id for call, _ in steps for buffer in call.buffers})
+        graph = Graph(message.steps)
+        self._check(graph)
         self._define(self._graphs, message.id, graph)
+        self._answer(message.id)
+
+    def _check(self, graph: Graph) -> list[Call]:
+        steps = [(self._call(step), step.scalars) for step in graph.steps]
+        graph.segments = make_segments(steps)
+        graph.uses = {number for call in {call for call, _ in steps} for number in _buffer_ids(call)}
         for number in graph.uses:
             self._users.setdefault(number, set()).add(graph)
-        self._answer(message.id)
+        return graph.segments
 
     def _on_replay(self, message: p.Replay) -> None:
         queue = self.queues.get(message.queue) or _unknown("queue", message.queue)
-        segments = (self._graphs.get(message.graph) or _unknown("graph", message.graph)).segments
-        if segments is None:
+        graph = self._graphs.get(message.graph) or _unknown("graph", message.graph)
+        if graph.segments is None and _ANY_EXPOSED not in graph.uses:
             raise ValueError("a buffer of this graph has been freed")
+        segments = self._check(graph) if graph.segments is None else graph.segments
         if not segments:
             noop = self._server.installed["noop"]
             segments = [make_call(noop, (), (), (), self._devices)]
@@ -247,7 +291,7 @@ class Session:
 
     def _on_cancel(self, message: p.Cancel) -> None:
         queue = self.queues.get(message.queue) or _unknown("queue", message.queue)
-        self._answer(message.id, bool(message.task) and self._order.cancel(queue, message.task))
+        self._answer(message.id, bool(message.task) and self._server.scheduler.cancel(queue, message.task))
 
     def _on_access(self, message: p.Read | p.Write | p.Map) -> None:
         self._access.request(message, self._view(message.buffer).buffer)
@@ -264,6 +308,7 @@ class Session:
             self._forget(found)
         elif isinstance(found, View) and found.buffer.id == message.id and not found.buffer.freed:
             found.buffer.freed = True
+            self.client.exposed.pop(found.buffer, None)
             call = host_call(found.buffer, writes=True, whole=True)
             self._order.submit(Op(0, Queue(self.client, _FIRST), call, request=message))
 
@@ -293,6 +338,7 @@ _HANDLERS: dict[type, Callable[[Session, Any], None]] = {
     p.View: Session._on_view,
     p.Queue: Session._on_queue,
     p.Load: Session._on_load,
+    p.Expose: Session._on_expose,
     p.Record: Session._on_record,
     p.Replay: Session._on_replay,
     p.Cancel: Session._on_cancel,
@@ -314,4 +360,9 @@ def _unknown(what: str, number: int) -> Any:
 
 
 def _ids(key: _CallKey, call: Call) -> set[int]:
-    return {key[0], *key[1], *[buffer.id for buffer in call.buffers]} - {0}
+    return {key[0], *key[1], *_buffer_ids(call)} - {0}
+
+
+def _buffer_ids(call: Call) -> list[int]:
+    traits = call.programs[0].signature and call.programs[0].signature.cuda
+    return [buffer.id for buffer in call.buffers] + [_ANY_EXPOSED] * bool(traits and traits.follows_pointers)

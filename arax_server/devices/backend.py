@@ -12,11 +12,13 @@ import numpy as np
 from arax_client.pages import Bytes
 from arax_client.signature import Layout, Signature
 from arax_server.devices.commands import DeviceInfo, Function, Scalar, Source
+from arax_server.devices.fenced.watch import Board, Watch
 from arax_server.registry.folders import read_file
 from arax_server.registry.steps import Step
 
 Launcher = Callable[..., Any]  # private to the backend that made it
-Outcome = tuple[list[float], dict[int, str]]  # each launch's seconds; errors by position
+# Each launch's seconds; errors by position; and perhaps what they printed, and warnings by position.
+Outcome = tuple[list[float], dict[int, str]] | tuple[list[float], dict[int, str], bytes, dict[int, str]]
 
 
 class Window(NamedTuple):
@@ -26,6 +28,7 @@ class Window(NamedTuple):
     offset: int
     layout: Layout
     written: bool
+    address: int = 0
 
 
 Operands = Sequence[Window | Scalar | None]
@@ -35,10 +38,47 @@ class DeviceFault(Exception):
     """The device can do nothing more in this process."""
 
 
+class Batch:
+    """The launches of one `start`, as they are issued."""
+
+    __slots__ = ("_backend", "errors", "position", "watch")
+
+    def __init__(self, backend: Backend, watch: Watch | None) -> None:
+        self._backend, self.watch = backend, watch
+        self.position = 0  # of the launch that is being issued
+        self.errors: dict[int, str] = {}
+
+    @property
+    def may_wait(self) -> bool:
+        return self.watch is not None and self.watch.may_wait
+
+    def watched(self) -> Watch:
+        self.watch = self.watch or Watch(self._backend)
+        return self.watch
+
+
+class Series:
+    """Launchers that run as one. A part's scalars are fixed, or if None those of the whole."""
+
+    def __init__(self, run: Launcher, parts: Sequence[tuple[Launcher, bytes | None]]) -> None:
+        self._run = run
+        self._unsure = [(launcher, scalars) for launcher, scalars in parts if hasattr(launcher, "waits")]
+
+    def __call__(self, batch: Batch, scalars: bytes) -> None:
+        self._run(batch, scalars)
+
+    def waits(self, scalars: bytes) -> bool:
+        if any(part.waits(scalars if own is None else own) for part, own in self._unsure):  # type: ignore[attr-defined]
+            return True
+        self._unsure = [(part, own) for part, own in self._unsure if own is None]
+        return False
+
+
 class Backend(ABC):
     """`prepare`, `record`, `marker` and `start` run on the loop's thread, and must not wait for the device.
 
-    The others block, on any thread. Running out of memory raises MemoryError.
+    The exception is a launcher with a method `waits(scalars)`: if that is true, its lane's own thread calls
+    `start`. The other methods block, on any thread. Running out of memory raises MemoryError.
     """
 
     # Whether a wait for brief work can be held up by long work on another lane.
@@ -46,6 +86,7 @@ class Backend(ABC):
 
     def __init__(self, info: DeviceInfo) -> None:
         self.info = info
+        self.spare_boards: list[Board] = []
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any: ...
@@ -74,8 +115,13 @@ class Backend(ABC):
     def record(self, launchers: list[Launcher], scalars: list[bytes]) -> Launcher: ...
 
     @abstractmethod
-    def start(self, lane: int, launchers: list[Launcher], scalars: list[bytes]) -> Callable[[], Outcome]:
+    def start(
+        self, lane: int, launchers: list[Launcher], scalars: list[bytes], watch: Watch | None
+    ) -> Callable[[], Outcome]:
         """Issues the launches. The result waits for them; a lane's results are called in order."""
+
+    def board(self, nbytes: int) -> Board:
+        raise NotImplementedError(f"{self.info.name} runs no CUDA kernels")
 
     def marker(self, word: Bytes) -> Launcher | None:
         """A launcher that stores its 8 bytes of scalars in `word`, where the device can."""

@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from arax_client.signature import Layout, Signature
+from arax_client.signature import Layout, Parameter, Signature
 from arax_server.registry.steps import Step
 
 EXPRESS = 0  # the lane for brief work, which queues share
@@ -22,6 +22,7 @@ class DeviceInfo(msgspec.Struct, frozen=True):
     memory_bytes: int = 0
     max_allocation: int = 1 << 62
     max_block: int = 0
+    shared_bytes: int = 0  # for one block
     cores: tuple[int, ...] = ()
 
 
@@ -29,11 +30,14 @@ class _Item(msgspec.Struct, array_like=True, tag=True, gc=False):
     pass
 
 
-class Source(_Item):
+class Source(_Item, frozen=True):
     text: str
     options: tuple[str, ...] = ()
     generic: str = ""  # the element type that T stands for
     describe: str = ""  # the entry whose signature is wanted
+    language: Literal["opencl", "cuda", "ptx"] = "opencl"
+    entries: tuple[str, ...] = ()  # of CUDA or PTX: those to build
+    parameters: tuple[Parameter, ...] = ()  # of a PTX entry
 
 
 class Function(_Item):
@@ -48,6 +52,7 @@ class Span(_Item):
     offset: int
     layout: Layout
     written: bool
+    address: int = 0  # its logical one, if it has one
 
 
 class Scalar(_Item):
@@ -98,6 +103,13 @@ class Run(_Item):
     scalars: list[bytes]
 
 
+class Stop(_Item):
+    """Ends a fenced launch early, or keeps it from starting. The id is its run's."""
+
+    id: int
+    position: int
+
+
 class Transfer(_Item):
     """Fills a block, allocating it first if need be; or, for the last three actions, a range of an arena."""
 
@@ -127,7 +139,7 @@ class Forget(_Item):
     id: int
 
 
-Command = Attach | Load | Prepare | Record | Run | Transfer | Discard | Forget
+Command = Attach | Load | Prepare | Record | Run | Stop | Transfer | Discard | Forget
 
 
 class Loaded(_Item):
@@ -140,6 +152,8 @@ class Ran(_Item):
     id: int
     seconds: list[float]
     errors: dict[int, str]  # by position
+    printed: bytes = b""
+    warnings: dict[int, str] = {}
 
 
 class Moved(_Item):

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import re
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -12,38 +11,31 @@ import cupy
 import numpy as np
 
 from arax_client.pages import Bytes
+from arax_client.signature import Signature
 from arax_server.devices.backend import (
     Backend,
+    Batch,
     DeviceFault,
     Launcher,
-    LaunchError,
     Operands,
     Outcome,
+    Series,
     Window,
     bind_function,
     describe_error,
     installed_function,
 )
-from arax_server.devices.commands import EXPRESS, DeviceInfo, Function, Scalar, Source
+from arax_server.devices.commands import EXPRESS, DeviceInfo, Function, Source
+from arax_server.devices.cuda_fenced import CudaTarget
 from arax_server.devices.cuda_transfers import Block, Copier
-from arax_server.registry.steps import Constant, Fault, Operand, Scratch, Step
+from arax_server.devices.fenced.launch import fenced_launches, is_plain
+from arax_server.devices.fenced.program import Programs
+from arax_server.devices.fenced.watch import Board, Watch
+from arax_server.registry.steps import Fault, Scratch, Step
 
 runtime = cupy.cuda.runtime
 
-_TYPE_NAMES = {
-    "i1": "signed char", "u1": "unsigned char", "i2": "short", "u2": "unsigned short", "i4": "int",
-    "u4": "unsigned", "i8": "long long", "u8": "unsigned long long", "f4": "float", "f8": "double",
-    "c8": "float2", "c16": "double2",
-}  # fmt: skip
-_ENTRY = re.compile(r'extern\s+"C"\s+__global__\s+void\s+(\w+)')
 _EVENT_PENDING = 600
-
-
-def typed_source(code: Source) -> str:
-    if not code.generic:
-        return code.text
-    real = {"c8": "f4", "c16": "f8"}.get(code.generic, code.generic)
-    return f"typedef {_TYPE_NAMES[code.generic]} T; typedef {_TYPE_NAMES[real]} REAL;\n#line 1\n{code.text}"
 
 
 class _Lane:
@@ -51,8 +43,6 @@ class _Lane:
         self.stream = cupy.cuda.Stream(non_blocking=True)
         self.blocking = number != EXPRESS  # brief work is awaited by spinning
         self.spare_events: list[Any] = []
-        # Batches that the lane's own thread issues. Each counter has one writer.
-        self.deferred = self.deferred_issued = 0
 
     def mark(self) -> Any:
         event = self.spare_events.pop() if self.spare_events else cupy.cuda.Event(block=self.blocking)
@@ -60,23 +50,26 @@ class _Lane:
         return event
 
 
-class _Batch:
-    def __init__(self, lane: _Lane) -> None:
-        self.lane = lane
-        self.stream = lane.stream
+class _Batch(Batch):
+    def __init__(self, backend: Backend, watch: Watch | None, stream: Any) -> None:
+        super().__init__(backend, watch)
+        self.stream = stream
         self.marks: list[Any] = []  # one before the first launch, and one after each
-        self.errors: dict[int, str] = {}
         self.faults: list[tuple[int, Any, str]] = []
 
 
-class _Launch:
-    """`plain` ones only launch kernels, so a CUDA graph can hold them; `slow` ones may compile or wait."""
+class _OnArrays:
+    """A Python function, which may compile or wait."""
 
-    def __init__(self, issue: Callable[[_Batch, bytes], Any], *, plain: bool, slow: bool = False) -> None:
-        self.issue, self.plain, self.slow = issue, plain, slow
+    def __init__(self, call: Callable[[bytes], Any]) -> None:
+        self._call = call
 
     def __call__(self, batch: _Batch, scalars: bytes) -> None:
-        self.issue(batch, scalars)
+        with batch.stream:
+            self._call(scalars)
+
+    def waits(self, _: bytes) -> bool:
+        return True
 
 
 class CudaBackend(Backend):
@@ -91,6 +84,8 @@ class CudaBackend(Backend):
         self._pool = cupy.cuda.MemoryPool()  # used only with the default stream current, so it has one arena
         self._canary = cupy.cuda.Event(disable_timing=True)
         self._recorder = cupy.cuda.Stream(non_blocking=True)
+        self._target = CudaTarget(self, self._copier)
+        self._fenced = Programs(self._target)
 
     def _check_health(self) -> None:
         """After an illegal access every call fails, until the process ends."""
@@ -139,88 +134,78 @@ class CudaBackend(Backend):
             )
             copier.wait(nbytes)
 
-    def load(self, code: Source | Function) -> tuple[Any, None]:
+    def board(self, nbytes: int) -> Board:
+        return self._target.board(nbytes)
+
+    def load(self, code: Source | Function) -> tuple[Any, Signature | None]:
         if isinstance(code, Function):
             return installed_function(code, "cuda"), None
-        runtime.setDevice(self._ordinal)
-        try:
-            module = cupy.RawModule(code=typed_source(code), options=code.options)
-            return {name: module.get_function(name).kernel for name in _ENTRY.findall(code.text)}, None
-        except cupy.cuda.compiler.CompileException as error:
-            raise LaunchError(str(error)) from None
+        return self._fenced.load(code)
 
     def prepare(self, program: Any, steps: Sequence[Step], operands: Operands) -> Launcher:
         runtime.setDevice(self._ordinal)
         if callable(program):
-            return _Launch(_on_stream(bind_function(program, operands, _as_array)), plain=False, slow=True)
-        values = [
-            each.memory.pointer + each.offset if isinstance(each, Window) else each for each in operands
-        ]
-        launches = [_prepare_step(program[step.entry], step, values) for step in steps if all(step.grid)]
+            return _OnArrays(bind_function(program, operands, _as_array))
+        launches = fenced_launches(program, steps, operands)
         extras = {each for step in steps for each in step.arguments if isinstance(each, Scratch | Fault)}
+        if len(launches) == 1 and not extras:
+            return launches[0]
 
         def issue(batch: _Batch, scalars: bytes) -> None:
-            temporaries = _temporaries(batch, extras) if extras else None
+            temporaries = _temporaries(batch, extras)
             for launch in launches:
-                launch(batch.stream, scalars, temporaries)
+                launch(batch, scalars, temporaries)
 
-        return _Launch(issue, plain=not extras)
+        return Series(issue, [(each, None) for each in launches])
 
     def record(self, launchers: list[Launcher], scalars: list[bytes]) -> Launcher:
-        launches: list[Any] = launchers
+        """It becomes a CUDA graph once every part is a bare launch, proven to need no report."""
+        calls = list(zip(launchers, scalars, strict=True))
+        graph = None
 
-        def one_by_one(batch: _Batch, _: bytes) -> None:
-            for launch, packed in zip(launches, scalars, strict=True):
+        def one_by_one(batch: _Batch) -> None:
+            for launch, packed in calls:
                 launch(batch, packed)
 
-        if not all(isinstance(launch, _Launch) and launch.plain for launch in launches):
-            return _Launch(
-                one_by_one, plain=False, slow=any(getattr(each, "slow", False) for each in launches)
-            )
-        runtime.setDevice(self._ordinal)
-        capture = _Batch(self._lane(EXPRESS))
-        capture.stream = self._recorder
-        self._recorder.begin_capture()
-        try:
-            one_by_one(capture, b"")
-        finally:
-            graph = self._recorder.end_capture()
-        # The graph holds bare addresses, so the launches that own the memory are kept with it.
-        return _Launch(lambda batch, _, kept=launches: graph.launch(batch.stream), plain=False)  # type: ignore[misc]
+        def replay(batch: _Batch, _: bytes) -> None:
+            nonlocal graph
+            if graph is None and not batch.may_wait and all(is_plain(*call) for call in calls):
+                self._recorder.begin_capture()
+                try:
+                    one_by_one(_Batch(self, None, self._recorder))
+                finally:
+                    graph = self._recorder.end_capture()
+            if graph is None:
+                one_by_one(batch)
+            else:
+                graph.launch(batch.stream)
+
+        return Series(replay, calls)
 
     def _lane(self, number: int) -> _Lane:
         if number not in self._lanes:
             self._lanes[number] = _Lane(number)
         return self._lanes[number]
 
-    def start(self, lane: int, launchers: list[Launcher], scalars: list[bytes]) -> Callable[[], Outcome]:
+    def start(
+        self, lane: int, launchers: list[Launcher], scalars: list[bytes], watch: Watch | None
+    ) -> Callable[[], Outcome]:
         runtime.setDevice(self._ordinal)
-        batch = _Batch(self._lane(lane))
-        if batch.lane.deferred > batch.lane.deferred_issued or any(getattr(e, "slow", 0) for e in launchers):
-            batch.lane.deferred += 1
-            return functools.partial(self._issue_and_finish, batch, launchers, scalars)
-        self._issue(batch, launchers, scalars)
-        return functools.partial(self._finish, batch)
-
-    def _issue(self, batch: _Batch, launchers: list[Launcher], scalars: list[bytes]) -> None:
+        own = self._lane(lane)
+        batch = _Batch(self, watch, own.stream)
         try:
-            batch.marks.append(batch.lane.mark())
-            for position, launcher in enumerate(launchers):
+            batch.marks.append(own.mark())
+            for batch.position, launcher in enumerate(launchers):
                 try:
-                    launcher(batch, scalars[position])
+                    launcher(batch, scalars[batch.position])
                 except Exception as error:
-                    batch.errors[position] = describe_error(error)
-                batch.marks.append(batch.lane.mark())
+                    batch.errors[batch.position] = describe_error(error)
+                batch.marks.append(own.mark())
         except runtime.CUDARuntimeError as error:
             raise DeviceFault(f"{self.info.name} reported {error}") from None
+        return functools.partial(self._finish, batch, own)
 
-    def _issue_and_finish(self, batch: _Batch, launchers: list[Launcher], scalars: list[bytes]) -> Outcome:
-        runtime.setDevice(self._ordinal)
-        self._issue(batch, launchers, scalars)
-        batch.lane.deferred_issued += 1
-        return self._finish(batch)
-
-    def _finish(self, batch: _Batch) -> Outcome:
+    def _finish(self, batch: _Batch, lane: _Lane) -> Outcome:
         marks = batch.marks
         try:
             runtime.setDevice(self._ordinal)
@@ -230,51 +215,16 @@ class CudaBackend(Backend):
                 with self._copier() as copier:
                     if flag.get(stream=copier.stream)[0]:
                         batch.errors.setdefault(position, message)
+            reports = batch.watch and batch.watch.collect(batch.errors)
         except runtime.CUDARuntimeError as error:
             raise DeviceFault(f"{self.info.name} reported {error}") from None
-        batch.lane.spare_events += marks
-        return seconds, batch.errors
-
-
-def _on_stream(call: Callable[[bytes], Any]) -> Callable[[_Batch, bytes], None]:
-    def issue(batch: _Batch, scalars: bytes) -> None:
-        with batch.stream:
-            call(scalars)
-
-    return issue
+        lane.spare_events += marks
+        return (seconds, batch.errors, *reports) if reports else (seconds, batch.errors)
 
 
 def _as_array(window: Window) -> Any:
     dtype, shape, fortran = window.layout
     return cupy.ndarray(shape, dtype, window.memory.pointer + window.offset, order="F" if fortran else "C")
-
-
-def _by_value(data: bytes) -> Any:
-    """CuPy passes a NumPy array of one element as its bytes."""
-    return np.frombuffer(bytearray(data), f"V{len(data)}")
-
-
-def _prepare_step(function: Any, step: Step, values: list[Any]) -> Callable[[Any, bytes, Any], None]:
-    arguments = [values[each.index] if isinstance(each, Operand) else each for each in step.arguments]
-    slots = [(position, each) for position, each in enumerate(arguments) if isinstance(each, Scalar)]
-    extras = [
-        (position, each) for position, each in enumerate(arguments) if isinstance(each, Scratch | Fault)
-    ]
-    arguments = [_by_value(each.data) if isinstance(each, Constant) else each for each in arguments]
-    packed = b""
-
-    def launch(stream: Any, scalars: bytes, temporaries: Any) -> None:
-        nonlocal packed
-        if scalars != packed:
-            for position, slot in slots:
-                arguments[position] = _by_value(scalars[slot.start : slot.start + int(slot.dtype[1:])])
-            packed = scalars
-        given = arguments.copy()
-        for position, extra in extras:
-            given[position] = temporaries[extra]
-        function(step.grid, step.block, given, 0, stream)
-
-    return launch
 
 
 def _temporaries(batch: _Batch, extras: set[Scratch | Fault]) -> dict[Scratch | Fault, Any]:
@@ -286,7 +236,7 @@ def _temporaries(batch: _Batch, extras: set[Scratch | Fault]) -> dict[Scratch | 
                 temporaries[extra] = cupy.cuda.alloc(max(extra.nbytes, 1))
             else:
                 temporaries[extra] = cupy.zeros(1, np.int32)
-                batch.faults.append((len(batch.marks) - 1, temporaries[extra], extra.message))
+                batch.faults.append((batch.position, temporaries[extra], extra.message))
     return temporaries
 
 
@@ -313,6 +263,7 @@ def list_devices() -> list[DeviceInfo]:
                 in_place=False,
                 memory_bytes=properties["totalGlobalMem"],
                 max_block=properties["maxThreadsPerBlock"],
+                shared_bytes=properties["sharedMemPerBlockOptin"],
             )
         )
     return infos

@@ -59,7 +59,9 @@ class HostBackend(Backend):
     def marker(self, word: Bytes) -> Launcher:
         return functools.partial(word.data.__setitem__, slice(None))
 
-    def start(self, lane: int, launchers: list[Launcher], scalars: list[bytes]) -> Callable[[], Outcome]:
+    def start(
+        self, lane: int, launchers: list[Launcher], scalars: list[bytes], watch: object
+    ) -> Callable[[], Outcome]:
         return functools.partial(_run, launchers, scalars)
 
 

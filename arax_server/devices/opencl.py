@@ -19,21 +19,26 @@ import pyopencl as cl
 from arax_server.devices import opencl_build
 from arax_server.devices.backend import (
     Backend,
+    Batch,
     DeviceFault,
     Launcher,
     LaunchError,
     Operands,
     Outcome,
+    Series,
     Window,
     describe_error,
 )
 from arax_server.devices.commands import DeviceInfo, Function, Scalar, Source
+from arax_server.devices.fenced.launch import fenced_launches
+from arax_server.devices.fenced.program import Programs
+from arax_server.devices.fenced.watch import Board, Watch
+from arax_server.devices.opencl_fenced import AS_BYTES, OpenCLTarget
 from arax_server.registry.steps import Constant, Fault, Local, Operand, Scratch, Step
 
 _enqueue = cl.enqueue_nd_range_kernel
 _START, _END = cl.profiling_info.START, cl.profiling_info.END
 _READ_WRITE = cl.mem_flags.READ_WRITE
-_BYTES = np.dtype("V1")  # to PyOpenCL: pass this argument's bytes as they are
 
 
 class _Entry:
@@ -46,7 +51,8 @@ class _Entry:
             == cl.kernel_arg_address_qualifier.PRIVATE
             for index in range(kernel.num_args)
         ]
-        kernel.set_scalar_arg_dtypes([_BYTES if each else None for each in by_value])
+        kernel.set_scalar_arg_dtypes([AS_BYTES if each else None for each in by_value])
+        self.lock = threading.Lock()  # a lane's own thread may launch it too
         self.static_local_bytes = kernel.get_work_group_info(
             cl.kernel_work_group_info.LOCAL_MEM_SIZE, kernel.context.devices[0]
         )
@@ -60,16 +66,14 @@ class _Program:
         self.entries: dict[str, _Entry] = {}
 
 
-class _Batch:
-    """The launches of one `start`, as they are issued."""
+class _Batch(Batch):
+    __slots__ = ("ends", "events", "faults", "queue")
 
-    __slots__ = ("ends", "errors", "events", "faults", "queue")
-
-    def __init__(self, queue: Any) -> None:
+    def __init__(self, backend: Backend, watch: Watch | None, queue: Any) -> None:
+        super().__init__(backend, watch)
         self.queue = queue
         self.events: list[Any] = []
         self.ends: list[int] = []  # for each launch, how many events there were after it
-        self.errors: dict[int, str] = {}
         self.faults: list[tuple[int, Any, str]] = []
 
     def finish(self) -> Outcome:
@@ -86,12 +90,13 @@ class _Batch:
                 )
                 seconds.append(nanoseconds * 1e-9)
                 begin = end
+            reports = self.watch and self.watch.collect(self.errors)
         except cl.Error as error:
             raise DeviceFault(f"the OpenCL device reported {error}") from None
         for position, flag, message in self.faults:
             if flag[0]:
                 self.errors.setdefault(position, message)
-        return seconds, self.errors
+        return (seconds, self.errors, *reports) if reports else (seconds, self.errors)
 
 
 class OpenCLBackend(Backend):
@@ -104,6 +109,11 @@ class OpenCLBackend(Backend):
         self._lanes: dict[int, Any] = {}
         self._per_thread = threading.local()
         self._programs: weakref.WeakValueDictionary[object, _Program] = weakref.WeakValueDictionary()
+        self._target = OpenCLTarget(info, self._context, self._copy_queue)
+        self._fenced = Programs(self._target)
+
+    def board(self, nbytes: int) -> Board:
+        return self._target.board(nbytes)
 
     def _copy_queue(self) -> Any:
         if not hasattr(self._per_thread, "queue"):
@@ -112,7 +122,9 @@ class OpenCLBackend(Backend):
 
     def allocate(self, nbytes: int) -> Any:
         try:
-            block = cl.Buffer(self._context, _READ_WRITE, nbytes)
+            block = cl.Buffer(
+                self._context, _READ_WRITE, nbytes + -nbytes % 4
+            )  # an atomic takes a whole word
             cl.enqueue_copy(self._copy_queue(), block, np.zeros(1, np.uint8))  # drivers allocate lazily
         except cl.Error as error:
             raise MemoryError(str(error)) from None
@@ -138,8 +150,10 @@ class OpenCLBackend(Backend):
         finally:
             mapped.base.release(queue).wait()
 
-    def load(self, code: Source | Function) -> tuple[_Program, Signature | None]:
+    def load(self, code: Source | Function) -> tuple[Any, Signature | None]:
         assert isinstance(code, Source)
+        if code.language != "opencl":
+            return self._fenced.load(code)
         key = (code.text, code.options, code.generic)
         program = self._programs.get(key) or _Program(opencl_build.build(self._context, code))
         self._programs[key] = program
@@ -149,19 +163,26 @@ class OpenCLBackend(Backend):
                 program.entries[name] = _Entry(cl.Kernel(program.built, name))
         return program, signature
 
-    def prepare(self, program: _Program, steps: Sequence[Step], operands: Operands) -> Launcher:
-        windows = [each for each in operands if isinstance(each, Window) and each.layout.nbytes]
-        memories: dict[tuple[int, int, int], Any] = {}
+    def prepare(self, program: Any, steps: Sequence[Step], operands: Operands) -> Launcher:
         staged: list[tuple[Any, Window]] = []
-        for window in sorted(windows, key=lambda each: not each.written):
-            if _place(window) not in memories:
-                memories[_place(window)] = self._memory(window, windows, staged)
-        values = [memories.get(_place(each)) if isinstance(each, Window) else each for each in operands]
-        launches = [self._prepare_step(program, step, values) for step in steps if all(step.grid)]
+        if isinstance(program, _Program):
+            values = self._values(operands, staged)
+            launches = [self._prepare_step(program, step, values) for step in steps if all(step.grid)]
+        else:
+            launches = fenced_launches(program, steps, operands)
         extras = {each for step in steps for each in step.arguments if isinstance(each, Scratch | Fault)}
         if len(launches) == 1 and not extras and not staged:
             return launches[0]
-        return functools.partial(self._launch_steps, launches, extras, staged)
+        run = functools.partial(self._launch_steps, launches, extras, staged)
+        return Series(run, [(each, None) for each in launches])
+
+    def _values(self, operands: Operands, staged: list[tuple[Any, Window]]) -> list[Any]:
+        windows = [each for each in operands if isinstance(each, Window) and each.layout.nbytes]
+        memories: dict[tuple[int, int, int], Any] = {}
+        for window in sorted(windows, key=lambda each: not each.written):
+            if _place(window) not in memories:
+                memories[_place(window)] = self._memory(window, windows, staged)
+        return [memories.get(_place(each)) if isinstance(each, Window) else each for each in operands]
 
     def _memory(self, window: Window, windows: list[Window], staged: list[tuple[Any, Window]]) -> Any:
         memory, offset, nbytes = window.memory, window.offset, window.layout.nbytes
@@ -207,16 +228,17 @@ class OpenCLBackend(Backend):
         threads = tuple(map(int.__mul__, step.grid, block))
 
         def launch(batch: _Batch, scalars: bytes, temporaries: Any = None) -> None:
-            if entry.holder is not token or entry.scalars != scalars or extras:
-                for position, part in slices:
-                    arguments[position] = scalars[part]
-                given = arguments.copy() if extras else arguments
-                for position, extra in extras:
-                    given[position] = temporaries[extra]
-                entry.holder = None
-                kernel.set_args(*given)
-                entry.holder, entry.scalars = token, scalars
-            batch.events.append(_enqueue(batch.queue, kernel, threads, block))
+            with entry.lock:
+                if entry.holder is not token or entry.scalars != scalars or extras:
+                    for position, part in slices:
+                        arguments[position] = scalars[part]
+                    given = arguments.copy() if extras else arguments
+                    for position, extra in extras:
+                        given[position] = temporaries[extra]
+                    entry.holder = None
+                    kernel.set_args(*given)
+                    entry.holder, entry.scalars = token, scalars
+                batch.events.append(_enqueue(batch.queue, kernel, threads, block))
 
         return launch
 
@@ -252,7 +274,7 @@ class OpenCLBackend(Backend):
             if isinstance(extra, Fault):
                 flag = np.zeros(1, np.int32)
                 issued(cl.enqueue_copy(queue, flag, temporaries[extra], is_blocking=False))
-                batch.faults.append((len(batch.ends), flag, extra.message))
+                batch.faults.append((batch.position, flag, extra.message))
 
     def record(self, launchers: list[Launcher], scalars: list[bytes]) -> Launcher:
         calls = list(zip(launchers, scalars, strict=True))
@@ -261,7 +283,7 @@ class OpenCLBackend(Backend):
             for launcher, packed in calls:
                 launcher(batch, packed)
 
-        return replay
+        return Series(replay, calls)
 
     def marker(self, word: Bytes) -> Launcher | None:
         if not self.info.is_cpu:
@@ -271,18 +293,21 @@ class OpenCLBackend(Backend):
             cl.enqueue_fill_buffer(batch.queue, buffer, value, 0, 8)
         )
 
-    def start(self, lane: int, launchers: list[Launcher], scalars: list[bytes]) -> Callable[[], Outcome]:
+    def start(
+        self, lane: int, launchers: list[Launcher], scalars: list[bytes], watch: Watch | None
+    ) -> Callable[[], Outcome]:
         queue = self._lanes.get(lane)
         if queue is None:
             profiled = cl.command_queue_properties.PROFILING_ENABLE
             queue = self._lanes[lane] = cl.CommandQueue(self._context, properties=profiled)
-        batch = _Batch(queue)
+        batch = _Batch(self, watch, queue)
         events, ends = batch.events, batch.ends
         for launcher, packed in zip(launchers, scalars):  # noqa: B905  # a keyword is slow
             try:
                 launcher(batch, packed)
             except Exception as error:
-                batch.errors[len(ends)] = describe_error(error)
+                batch.errors[batch.position] = describe_error(error)
+            batch.position += 1
             ends.append(len(events))
         if not self.info.is_cpu:  # there the waiting thread does best to start the work itself
             queue.flush()

@@ -87,6 +87,7 @@ def list_devices() -> list[DeviceInfo]:
             memory_bytes=device.global_mem_size,
             max_allocation=device.max_mem_alloc_size,
             max_block=device.max_work_group_size,
+            shared_bytes=device.local_mem_size,
         )
         for locator, device in devices().items()
     ]

@@ -23,7 +23,9 @@ from arax_server.devices.backend import (
     open_backend,
     spread,
 )
+from arax_server.devices.fenced.watch import Watch
 
+_LOAD_THREADS = 32  # so that a slow build holds up no other
 INLINE_TRANSFER_BYTES = 256 << 10  # about as long as a hand-off to a thread
 PROGRESS = struct.Struct("<II")  # a lane's latest run (its id's low bits), and how many launches have ended
 
@@ -56,12 +58,15 @@ class Worker:
         self._markers: dict[tuple[int, int], Launcher | None] = {}
         self._threads: dict[tuple[int, object], queue.SimpleQueue[Job]] = {}
         self._outstanding: dict[tuple[int, object], int] = {}
+        self._watches: dict[int, tuple[Watch, int]] = {}  # by run, with how many launches a position takes
+        self._deferred: dict[tuple[int, int], threading.Event] = {}  # set once a lane's thread has issued it
         self._handlers: dict[type, Callable[[Any], None]] = {
             c.Attach: self._attach,
             c.Load: self._load,
             c.Prepare: self._prepare,
             c.Record: self._prepare,
             c.Run: self._run,
+            c.Stop: self._stop,
             c.Transfer: self._transfer,
             c.Discard: self._discard,
             c.Forget: self._forget,
@@ -98,7 +103,9 @@ class Worker:
         if isinstance(command.code, c.Function):
             self._emit(load())
         else:
-            self._hand_off(command.device, "load", load)
+            threads = [f"load{number}" for number in range(_LOAD_THREADS)]
+            thread = min(threads, key=lambda each: self._outstanding.get((command.device, each), 0))
+            self._hand_off(command.device, thread, load)
 
     def _prepare(self, command: c.Prepare | c.Record) -> None:
         backend, objects = self.backend(command.device), self._objects
@@ -107,7 +114,7 @@ class Worker:
                 launcher = backend.record([objects[number] for number in command.launches], command.scalars)
             else:
                 operands = [
-                    Window(objects[each.block], each.offset, each.layout, each.written)
+                    Window(objects[each.block], each.offset, each.layout, each.written, each.address)
                     if isinstance(each, c.Span)
                     else each
                     for each in command.operands
@@ -118,29 +125,65 @@ class Worker:
         objects[command.id] = launcher
 
     def _run(self, command: c.Run) -> None:
-        backend = self._backends[command.device]
+        backend, key = self._backends[command.device], (command.device, command.lane)
         launchers = list(map(self._objects.__getitem__, command.launches))
-        if self._progress is None:
-            finish = backend.start(command.lane, launchers, command.scalars)
-        else:
-            finish = self._start_marked(backend, command, launchers)
-        if command.lane == c.EXPRESS and self._may_block(command.device, c.EXPRESS):
-            self._emit(c.Ran(command.id, *finish()))
-        else:
-            self._hand_off(command.device, command.lane, lambda: c.Ran(command.id, *finish()))
+        marker = None if self._progress is None else self._marker(backend, key)
+        defers = backend.lanes_contend and self._defers(key, launchers, command.scalars)
+        if command.lane == c.EXPRESS and not defers and self._may_block(*key):
+            self._emit(c.Ran(command.id, *self._start(backend, command, launchers, marker, None)()))
+            return
+        watch, issued = Watch(backend), threading.Event() if defers else None
+        self._watches[command.id] = watch, 2 if marker else 1
+        start = functools.partial(self._start, backend, command, launchers, marker, watch)
+        finish = None if issued else start()
+        if issued:
+            self._deferred[key], watch.may_wait = issued, True
 
-    def _start_marked(self, backend: Backend, run: c.Run, launchers: list[Launcher]) -> Callable[[], Outcome]:
-        """Has the device note its progress, so that after a crash the engine knows which task to blame.
+        def wait() -> c.Event:
+            waiter = finish or start()
+            if issued:
+                issued.set()
+            outcome = waiter()
+            del self._watches[command.id]
+            return c.Ran(command.id, *outcome)
 
-        Brief repeats of one launch share a mark: they write the same buffers, so they fail together anyway.
-        """
-        key = (run.device, run.lane)
+        self._hand_off(*key, wait)
+
+    def _defers(self, key: tuple[int, int], launchers: list[Any], scalars: list[bytes]) -> bool:
+        """Whether the lane's own thread must issue these, because they may block or to keep their order."""
+        if key in self._deferred and not self._deferred[key].is_set():
+            return True
+        last = None
+        for pair in zip(launchers, scalars):  # noqa: B905  # a keyword is slow
+            if pair != last and hasattr(pair[0], "waits") and pair[0].waits(pair[1]):
+                return True
+            last = pair
+        return False
+
+    def _stop(self, command: c.Stop) -> None:
+        if found := self._watches.get(command.id):
+            found[0].stop(command.position * found[1])
+
+    def _marker(self, backend: Backend, key: tuple[int, int]) -> Launcher | None:
         if key not in self._markers:
             assert self._progress is not None
             self._markers[key] = backend.marker(self._progress[progress_offset(*key) :][: PROGRESS.size])
-        marker = self._markers[key]
+        return self._markers[key]
+
+    def _start(
+        self,
+        backend: Backend,
+        run: c.Run,
+        launchers: list[Launcher],
+        marker: Launcher | None,
+        watch: Watch | None,
+    ) -> Callable[[], Outcome]:
+        """A marker has the device note its progress, so that after a crash the engine knows whom to blame.
+
+        Brief repeats of one launch share a mark: they write the same buffers, so they fail together anyway.
+        """
         if marker is None:
-            return backend.start(run.lane, launchers, run.scalars)
+            return backend.start(run.lane, launchers, run.scalars, watch)
         marked: list[Launcher] = []
         scalars, positions = [], []
         for index, launcher in enumerate(launchers):
@@ -150,14 +193,15 @@ class Worker:
             if run.lane != c.EXPRESS or index + 1 == len(launchers) or launchers[index + 1] is not launcher:
                 marked.append(marker)
                 scalars.append(PROGRESS.pack(run.id & 0xFFFFFFFF, index + 1))
-        finish = backend.start(run.lane, marked, scalars)
+        finish = backend.start(run.lane, marked, scalars, watch)
 
         def without_marks() -> Outcome:
-            seconds, errors = finish()
-            failed = (
-                {index: errors[at] for index, at in enumerate(positions) if at in errors} if errors else {}
+            ran = c.Ran(run.id, *finish())
+            errors, warnings = (
+                found and {index: found[at] for index, at in enumerate(positions) if at in found}
+                for found in (ran.errors, ran.warnings)
             )
-            return [seconds[at] for at in positions], failed
+            return [ran.seconds[at] for at in positions], errors, ran.printed, warnings
 
         return without_marks
 
@@ -212,7 +256,8 @@ class Worker:
             return (device, lane) not in self._outstanding
         locator = self._infos[device].locator
         return not any(
-            self._infos[other].locator == locator and t != "load" for other, t in self._outstanding
+            self._infos[other].locator == locator and not str(thread).startswith("load")
+            for other, thread in self._outstanding
         )
 
     def _hand_off(self, device: int, thread: object, job: Job) -> None:

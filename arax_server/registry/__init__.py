@@ -3,7 +3,7 @@
 A kernel folder imports the names below. Imports nothing else of the server.
 """
 
-from arax_server.registry.kernel import Kernel
+from arax_server.registry.kernel import Kernel, PtxKernel
 from arax_server.registry.steps import Fault, Operand, Scratch, Step, step, step_over
 
-__all__ = ["Fault", "Kernel", "Operand", "Scratch", "Step", "step", "step_over"]
+__all__ = ["Fault", "Kernel", "Operand", "PtxKernel", "Scratch", "Step", "step", "step_over"]

@@ -4,7 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 import numpy as np
 
@@ -14,7 +14,8 @@ from arax_server.registry.steps import Step
 Plan = Callable[..., list[Step] | None]
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_KIND_BY_SUFFIX = {".cl": "opencl", ".cu": "cuda"}
+Language = Literal["opencl", "cuda"]
+_LANGUAGES: dict[str, Language] = {".cl": "opencl", ".cu": "cuda"}
 _DECLARATION = re.compile(r"\s*(\w+)\s*\((.*)\)\s*", re.DOTALL)
 _SIZE = r"(?:\d+|[a-zA-Z_]\w*(?:\+\d+)?)"
 _PARAMETER = re.compile(rf"(\w+):(?:(read|write|update)(\w+)\[(\.\.\.|{_SIZE}(?:,{_SIZE})*|)\]|(\w+))")
@@ -43,7 +44,7 @@ class Kernel:
         self.work = work
         self.file = ""  # set by the loader
         self.functions: dict[str, Callable[..., Any]] = {}
-        self.sources: dict[str, str] = {}
+        self.sources: dict[str, tuple[Language, str]] = {}
         self.plans: dict[str, Plan] = {}
         self.speeds: dict[str, float] = {}
 
@@ -68,25 +69,55 @@ class Kernel:
         return register
 
     def source(self, *files: str, speed: float = 2.0) -> Callable[[_Function], _Function]:
-        """Builds .cl or .cu files that lie beside the decorated plan, which returns the steps to launch."""
+        """Builds .cl or .cu files that lie beside the decorated plan, which returns the steps to launch.
+
+        A .cu file serves CUDA and OpenCL devices, unless they have an implementation of their own.
+        """
 
         def register(plan: _Function) -> _Function:
             for file in files:
                 path = Path(inspect.getfile(plan)).parent / file
-                if path.suffix not in _KIND_BY_SUFFIX:
+                if path.suffix not in _LANGUAGES:
                     raise ValueError(f"{self.name}: {file} is neither a .cl nor a .cu file")
-                kind = _KIND_BY_SUFFIX[path.suffix]
-                self._claim(kind, speed)
-                self.sources[kind] = path.read_text(encoding="utf-8-sig", errors="replace")
-                self.plans[kind] = plan
+                language, text = (
+                    _LANGUAGES[path.suffix],
+                    path.read_text(encoding="utf-8-sig", errors="replace"),
+                )
+                kinds = (
+                    ["opencl"]
+                    if language == "opencl"
+                    else [k for k in ("cuda", "opencl") if k not in self.speeds]
+                )
+                for kind in kinds or ["cuda"]:
+                    self._claim(kind, speed)
+                    self.sources[kind], self.plans[kind] = (language, text), plan
             return plan
 
         return register
 
     def _claim(self, kind: str, speed: float) -> None:
-        if kind in self.speeds:
+        if self.sources.get(kind, ("",))[0] == "cuda":
+            del self.sources[kind], self.plans[kind]
+        elif kind in self.speeds:
             raise ValueError(f"{self.name} has two implementations for {kind}")
         self.speeds[kind] = speed
+
+
+class PtxKernel(Kernel):
+    """A kernel of a .ptx file, as `arax stubgen` installs it. Its callers give it a grid and a block."""
+
+    def __init__(self, name: str, file: Path, symbol: str) -> None:
+        from arax_client.cuda import read_file
+
+        super().__init__(f"{name}()", f"From {file.name}")
+        image = read_file(file)
+        self.entry = image.entry(symbol)
+        self.ptx = image.units[self.entry.unit]
+        self.signature = Signature(name, self.entry.parameters, max_block=1024)
+        self.declaration = (
+            f"{name}({', '.join(['grid', 'block', *(each.name for each in self.entry.parameters)])})"
+        )
+        self.speeds = {"cuda": 2.0, "opencl": 2.0}
 
 
 def _parse(declaration: str, types: Sequence[str], strided: bool) -> Signature:

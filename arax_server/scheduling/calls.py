@@ -3,10 +3,18 @@
 import functools
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from arax_client.signature import GENERIC, Extent, Signature, check_buffers, scalar_formats
+from arax_client.signature import (
+    GENERIC,
+    Extent,
+    Layout,
+    Signature,
+    check_buffers,
+    check_cuda_geometry,
+    scalar_formats,
+)
 from arax_server.devices.commands import Function, Scalar, Source
 from arax_server.registry.kernel import Kernel
 from arax_server.registry.steps import Argument, Local, Operand, Step
@@ -15,6 +23,7 @@ from arax_server.scheduling.model import Buffer, Call, Device, Program, View
 
 _MOST_PROFILES = 4096
 _MOST_SEGMENT_STEPS = 256
+_MOST_BRIEF_STEPS = 20_000_000  # whatever its data, such a launch ends within milliseconds
 
 
 @dataclass(eq=False, slots=True)
@@ -23,7 +32,7 @@ class Launchable:
 
     signature: Signature
     installed: Kernel | None = None
-    programs: dict[str, Program] = field(default_factory=dict)  # by the type that T stands for
+    programs: dict[object, Program] = field(default_factory=dict)  # by T's type and the entries; one under ""
     predictable: bool = field(init=False)  # its run time follows from its buffers' shapes
     _numbers: struct.Struct = field(init=False)
     _last: tuple[bytes, tuple[int, ...]] = (b"", ())
@@ -44,16 +53,22 @@ class Launchable:
             self._last = scalars, tuple([math.frexp(each)[1] >> 1 if each else -999 for each in numbers])
         return self._last[1]
 
-    def program(self, generic: str) -> Program:
-        if generic not in self.programs:
-            kernel = self.installed
-            assert kernel is not None
+    def program(self, generic: str, steps: dict[str, list[Step]]) -> Program:
+        kernel = self.installed
+        if kernel is None:
+            return self.programs[""]
+        entries = {
+            kind: tuple(dict.fromkeys(step.entry for step in steps.get(kind, ()))) for kind in kernel.sources
+        }
+        key = (generic, *entries.values())
+        if key not in self.programs:
             code: dict[str, Source | Function] = {
                 k: Function(kernel.file, kernel.name) for k in kernel.functions
             }
-            code |= {kind: Source(text, generic=generic) for kind, text in kernel.sources.items()}
-            self.programs[generic] = Program(kernel.name, code, kernel.speeds)
-        return self.programs[generic]
+            for kind, (language, text) in kernel.sources.items():
+                code[kind] = Source(text, generic=generic, language=language, entries=entries[kind])
+            self.programs[key] = Program(kernel.name, code, kernel.speeds)
+        return self.programs[key]
 
 
 def make_call(
@@ -62,12 +77,16 @@ def make_call(
     geometry: tuple[int, ...],
     magnitudes: tuple[int, ...],
     devices: Sequence[Device],
+    exposed: Iterable[Buffer] = (),
 ) -> Call:
-    """Raises TypeError or ValueError if the arguments break the kernel's rules."""
+    """Raises TypeError or ValueError if the arguments break the kernel's rules.
+
+    A kernel that follows stored pointers is taken to use every buffer that is `exposed`.
+    """
     signature = kernel.signature
     generic = check_buffers(signature, [view and Extent(view.buffer.id, *view[1:]) for view in views])
-    program = kernel.program(generic)
-    call = Call(name=signature.name, programs=(program,))
+    traits = signature.cuda
+    call = Call(name=signature.name, stoppable=traits is not None)
     operands: list[tuple[View, bool] | Scalar | None] = []
     placeholders = []
     uses = []
@@ -86,20 +105,39 @@ def make_call(
             uses.append((view.buffer, parameter.access != "read", whole))
         else:
             operands.append(None)
+    for buffer in exposed if traits and traits.follows_pointers else ():
+        writes = traits is not None and traits.follows_pointers == "update"
+        operands.append((View(buffer, 0, Layout("u1", (buffer.nbytes,), False)), writes))
+        uses.append((buffer, writes, False))
     call.operands = tuple(operands)
     _set_buffers(call, sorted(uses, key=lambda use: use[2]))  # within one launch, reading comes first
-    if kernel.installed is None:
+    if traits:
+        work = _plan_cuda(call, kernel, geometry)
+    elif kernel.installed is None:
         work = _plan_own(call, signature, geometry)
     else:
         work = _plan_installed(call, kernel.installed, placeholders)
     threads = math.prod(geometry[3:6]) if kernel.installed is None else 0
-    call.devices = tuple([d for d in devices if d.info.kind in call.steps and threads <= d.info.max_block])
-    key = (work.bit_length(), magnitudes)
+    shared = traits.shared_bytes + geometry[6] if traits else 0
+    call.devices = tuple(
+        [
+            d
+            for d in devices
+            if d.info.kind in call.steps and threads <= d.info.max_block and shared <= d.info.shared_bytes
+        ]
+    )
+    if shared and not call.devices:
+        call.problem = f"no device has {shared:,} bytes of shared memory for a block of {threads} threads"
+    call.programs = (program := kernel.program(generic, call.steps),)
+    key = (work.bit_length(), magnitudes, geometry[3:6])
     if key not in program.profiles:
         if len(program.profiles) >= _MOST_PROFILES:
             program.profiles.clear()
         # A client's own kernel that turns out long holds up only its own helper.
-        program.profiles[key] = Profile(work, program.speeds, kernel.predictable or program.private)
+        is_bounded = traits is not None and 0 < traits.steps * work < _MOST_BRIEF_STEPS
+        program.profiles[key] = Profile(
+            work, program.speeds, kernel.predictable or program.private or is_bounded
+        )
     call.profile = program.profiles[key]
     return call
 
@@ -113,6 +151,19 @@ def _plan_own(call: Call, signature: Signature, geometry: tuple[int, ...]) -> in
         for index, parameter in enumerate(signature.parameters)
     ]
     call.steps = {"opencl": [Step(signature.name, geometry[:3], geometry[3:6], tuple(arguments))]}
+    return min(math.prod(geometry[:6]), 1 << 62)
+
+
+def _plan_cuda(call: Call, kernel: Launchable, geometry: tuple[int, ...]) -> int:
+    if len(geometry) != 7 or 0 in geometry[3:6]:
+        raise ValueError("geometry is a grid (3), a block (3), and the size of dynamic shared memory")
+    check_cuda_geometry(kernel.signature, geometry[:3], geometry[3:6])
+    arguments = (*map(Operand, range(len(kernel.signature.parameters))), Local(geometry[6]))
+    source = kernel.programs[""].code["cuda"]
+    assert isinstance(source, Source)
+    call.steps = dict.fromkeys(
+        ("cuda", "opencl"), [Step(source.describe, geometry[:3], geometry[3:6], arguments)]
+    )
     return min(math.prod(geometry[:6]), 1 << 62)
 
 
@@ -175,6 +226,7 @@ def _segment(parts: list[tuple[Call, bytes]]) -> Call:
     segment = Call(
         name=name, programs=programs, devices=first.devices, parts=tuple(parts), problem=first.problem
     )
+    segment.stoppable = any(call.stoppable for call in calls)
     _set_buffers(
         segment, [(b, b in call.writes, b in call.overwrites) for call in calls for b in call.buffers]
     )

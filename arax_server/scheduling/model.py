@@ -35,6 +35,7 @@ class Client:
     homes: Homes
     replies: list[Reply] = field(default_factory=list)
     buffers: set[Buffer] = field(default_factory=set)
+    exposed: dict[Buffer, None] = field(default_factory=dict)  # those with an address, until they are dropped
     active: set[Queue] = field(default_factory=set)  # queues with pending work
     sites: dict[tuple[int, ...], Site] = field(default_factory=dict)  # its own helpers, by cores
     unfinished: int = 0
@@ -45,12 +46,13 @@ class Client:
 
 
 class Buffer(Copies):
-    __slots__ = ("client", "failure", "freed", "id", "readers", "writer")
+    __slots__ = ("address", "client", "failure", "freed", "id", "readers", "writer")
 
     def __init__(self, client: Client, number: int, nbytes: int, pattern: bytes) -> None:
         super().__init__(nbytes, pattern)
         self.client = client
         self.id = number
+        self.address = 0  # its logical one, once the client has given it one
         self.writer: Op | None = None  # the last one submitted, until it ends
         self.readers: dict[Queue, Op] = {}  # each queue's last since then
         self.failure: Failure | None = None
@@ -69,7 +71,7 @@ class View(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Program:
-    """A kernel's code for one element type. A client's own is `private`: it runs only in its helper."""
+    """A kernel's code for one element type. A client's OpenCL C is `private`: it runs only in its helper."""
 
     name: str
     code: dict[str, Source | Function]  # by kind of device
@@ -102,6 +104,7 @@ class Call(msgspec.Struct, eq=False):
     steps: dict[str, list[Step]] = {}  # by kind of device
     scalar_bytes: int = 0
     parts: tuple[tuple[Call, bytes], ...] = ()  # of a graph's segment
+    stoppable: bool = False  # while it runs
     problem: str = ""  # why it has no devices
     routes: dict[Executor | None, Route] = {}
 

@@ -116,21 +116,22 @@ class Order:
             client.replies.append(reply)
             self.answered[client] = None
 
-    def cancel(self, queue: Queue, task: int) -> bool:
+    def cancel(self, queue: Queue, task: int, running: list[Op]) -> bool:
         """The op keeps its place, so that its outputs fail in order. Its owner is told at once."""
         pending = queue.pending
         index = bisect.bisect_left(pending, task, key=_submitted_id)
-        found = False
+        found = running.copy()
         while index < len(pending) and pending[index].id == task:
-            op = pending[index]
+            found.append(pending[index])
+            index += 1
+        for op in found:
             name = "a graph" if op.replay else op.call.name
             op.failure = failure = Failure("cancelled", f"{name} was cancelled", task)
             op.id = 0
-            found, index = True, index + 1
         if found:
             self.reply(queue.client, failed(task, failure))
             self.wake(queue)
-        return found
+        return bool(found)
 
     def abandon(self, client: Client) -> None:
         """Drops the pending ops of a client that has left."""

@@ -272,7 +272,11 @@ class Scheduler:
             _check(site, batch, event)
         for position, message in event.errors.items():
             op = ops[position]
-            op.failure = Failure("kernel", f"{op.call.name} failed on {device.info.name}: {message}", op.id)
+            failure = Failure("kernel", f"{op.call.name} failed on {device.info.name}: {message}", op.id)
+            op.failure = op.failure or failure
+        if event.printed or event.warnings:
+            warnings = [f"{ops[position].call.name}: {text}" for position, text in event.warnings.items()]
+            order.reply(client, protocol.Printed(0, event.printed, warnings))
         total = sum(seconds)
         # Of brief work that stayed brief, one sample a batch is enough.
         sampled = lane.number == EXPRESS and (len(ops) == 1 or max(seconds) < BRIEF_SECONDS)
@@ -293,6 +297,27 @@ class Scheduler:
                 order.settle(op, device.info.name, elapsed)
         self.close_batch(batch)
         return client
+
+    def cancel(self, queue: Queue, task: int) -> bool:
+        """A running task can be stopped only if it is fenced. Its owner is told at once."""
+        running = [
+            (batch, position)
+            for batch in (queue.lane.batches if queue.in_flight and queue.lane.number != EXPRESS else ())
+            for position, op in enumerate(batch.ops)
+            if op.id == task and op.call.stoppable
+        ]
+        for batch, position in running:
+            self._stop(batch, position)
+        return self.order.cancel(queue, task, [batch.ops[position] for batch, position in running])
+
+    def stop_all(self, client: Client) -> None:
+        for batch in self._in_flight.values():
+            for position in range(len(batch.ops)) if batch.client is client else ():
+                self._stop(batch, position)
+
+    def _stop(self, batch: Batch, position: int) -> None:
+        batch.plain = False
+        batch.lane.executor.site.tell(c.Stop(batch.run.id, position))
 
     def close_batch(self, batch: Batch) -> None:
         """Takes the oldest batch off its lane."""
@@ -352,7 +377,7 @@ def _check(site: Site, batch: Batch, event: c.Ran) -> None:
         or len(event.seconds) != count
     ):
         raise LookupError("not a batch of this site")
-    if not all(0 <= position < count for position in event.errors):
+    if not all(0 <= position < count for position in (*event.errors, *event.warnings)):
         raise LookupError("no such position")
     if not (0 <= sum(event.seconds) < 1e9 and min(event.seconds) >= 0):
         event.seconds = [each if 0 <= each < 1e9 else 0.0 for each in event.seconds]

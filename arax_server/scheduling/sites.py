@@ -159,9 +159,9 @@ class Sites:
 
     def _span(self, view: View, written: bool, executor: Executor) -> c.Span:
         buffer, offset, layout = view
+        address = buffer.address and buffer.address + offset
         if executor.memory is not self.home:
-            return c.Span(executor.memory.blocks[buffer], offset, layout, written)
+            return c.Span(executor.memory.blocks[buffer], offset, layout, written, address)
         assert buffer.home is not None
-        return c.Span(
-            self.attach(executor.site, buffer.home.arena), buffer.home.offset + offset, layout, written
-        )
+        arena = self.attach(executor.site, buffer.home.arena)
+        return c.Span(arena, buffer.home.offset + offset, layout, written, address)

@@ -1,0 +1,272 @@
+"""One launch of a fenced kernel, bound to its buffers."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+import struct
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from arax_client.protocol import FIRST_ADDRESS, SLOT_BITS
+from arax_server.devices.backend import Batch, Launcher, LaunchError, Operands, Window
+from arax_server.devices.commands import Scalar
+from arax_server.devices.fenced.program import (
+    Program,
+    Variant,
+    Verdict,
+    blocks_per_slice,
+    is_worth_waiting_for,
+)
+from arax_server.devices.fenced.target import Heap
+from arax_server.devices.fenced.watch import Scene
+from arax_server.ptx.fence import DIRECTORY_ROW
+from arax_server.ptx.ir import LOCAL, PARAMS, SHARED, WIDTHS, Input, Region
+from arax_server.ptx.prover import Launch
+from arax_server.registry.steps import Constant, Fault, Local, Operand, Scratch, Step
+
+_MOST_PLANS = 256
+_QUICK_PROOF_SECONDS = 1e-3  # a longer one is not made on the loop's thread
+_CPU_STACK_BYTES = 3 << 20  # a CPU runtime keeps a block's registers and local memory on one thread's stack
+_word = struct.Struct("<I").pack
+_long = struct.Struct("<Q").pack
+
+
+class _Plan(NamedTuple):
+    """How to launch, for any scalars that give the same proof."""
+
+    variant: Variant
+    verdict: Verdict
+    is_final: bool
+    waits: bool
+    template: list[Any]  # the arguments, but for the following ones
+    parts: list[tuple[int, slice, int]]  # from the parameter block: position, which bytes, and padded size
+    late: list[tuple[int, Input]]  # that differ from one launch to the next
+
+
+def fenced_launches(
+    programs: dict[str, Program], steps: Sequence[Step], operands: Operands
+) -> list[Launcher]:
+    """Each is called with a batch, the scalars, and the memory of any Scratch or Fault argument."""
+    return [FencedLaunch(programs[step.entry], step, operands) for step in steps if all(step.grid)]
+
+
+class FencedLaunch:
+    def __init__(self, program: Program, step: Step, operands: Operands) -> None:
+        facts, signature = program.facts, program.signature
+        assert facts is not None
+        assert signature is not None
+        self._program, self._target, self._facts = program, program.target, facts
+        self._grid, self._block = step.grid, step.block
+        self._dynamic = sum(each.nbytes for each in step.arguments if isinstance(each, Local))
+        values = [
+            operands[e.index] if isinstance(e, Operand) else e
+            for e in step.arguments
+            if not isinstance(e, Local)
+        ]
+        if len(values) != len(signature.parameters):
+            raise LaunchError(f"{step.entry} takes {len(signature.parameters)} arguments, got {len(values)}")
+        self._windows: list[Any] = [
+            v for v, p in zip(values, signature.parameters, strict=True) if p.kind == "buffer"
+        ]
+        self._parameters, self._scalar_places = _parameter_block(step.entry, values, facts.parameters)
+        windows = [each for each in self._windows if isinstance(each, Window)]
+        others = [each for each in operands[len(values) :] if isinstance(each, Window) and each.address]
+        self._heap = self._target.heap(others + windows) if facts.follows_pointers else None
+        self._inputs = self._bind(others)
+        names = [
+            f"{'variable' if w.variable else 'argument'} '{p.name}'"
+            for p, w in zip(signature.of_kind("buffer"), facts.windows, strict=True)
+        ]
+        self._regions = {
+            region: (0, size)
+            for region, size in ((LOCAL, facts.local_bytes), (PARAMS, len(self._parameters)))
+        }
+        self._regions[SHARED] = 0, facts.shared_bytes + self._dynamic * facts.has_dynamic_shared
+        for index, window in enumerate(self._windows):
+            self._regions[Region("global", index)] = (
+                (window.offset % 256 if isinstance(window, Window) else 0),
+                _size(window),
+            )
+        self._shape = (self._grid, self._block, *self._regions.values())
+        self._scene = Scene(
+            facts, names, [getattr(each, "address", 0) for each in self._windows], self._regions
+        )
+        self._plans: dict[tuple[bytes, ...], _Plan] = {}
+        self._last: tuple[bytes | None, _Plan, list[Any]] = (None, None, [])  # type: ignore[assignment]
+
+    def _bind(self, others: list[Window]) -> dict[tuple[str, int], Any]:
+        inputs: dict[tuple[str, int], Any] = {("dynamic_shared", 0): _word(self._dynamic)}
+        for axis in range(3):
+            inputs |= {("nctaid", axis): _word(self._grid[axis]), ("first_block", axis): _word(0)}
+        heap, offsets = self._heap, iter(self._heap.offsets[len(others) :] if self._heap else ())
+        for index, window in enumerate(self._windows):
+            memory, start = None, 0
+            if isinstance(window, Window):
+                memory, start = (None, next(offsets)) if heap else self._target.locate(window)
+            inputs |= {
+                ("global", index): memory,
+                ("start", index): _long(start),
+                ("size", index): _long(_size(window)),
+            }
+            inputs["address", index] = _long(getattr(window, "address", 0))
+        if heap:
+            directory = _directory(others, heap)
+            inputs["directory", 0] = self._target.constant(directory)
+            inputs["slots", 0] = _long(len(directory) // DIRECTORY_ROW - 1)
+        return inputs
+
+    def waits(self, scalars: bytes) -> bool:
+        """Whether launching with these may block."""
+        if scalars == self._last[0]:
+            return self._last[1].waits
+        try:
+            return self._ready(scalars, may_wait=False)[0].waits
+        except LaunchError:
+            return False
+
+    def is_plain(self, scalars: bytes) -> bool:
+        """Whether it is now, and will stay, one bare launch."""
+        return not self.waits(scalars) and self._last[0] == scalars and not self._last[1].late
+
+    def _ready(self, scalars: bytes, may_wait: bool) -> tuple[_Plan, list[Any]]:
+        block = self._parameters.copy()
+        for target, source in self._scalar_places:
+            block[target] = scalars[source]
+        parameters = bytes(block)
+        key = tuple(map(parameters.__getitem__, self._program.decisive))
+        plan = self._plans.get(key) or self._plan(key, parameters, may_wait)
+        arguments = plan.template.copy()
+        for position, part, size in plan.parts:
+            arguments[position] = parameters[part].ljust(size, b"\0")
+        if plan.is_final:
+            self._last = scalars, plan, arguments
+        return plan, arguments
+
+    def _plan(self, scalars: tuple[bytes, ...], parameters: bytes, may_wait: bool) -> _Plan:
+        program, key = self._program, (self._shape, scalars)
+        launch = Launch(self._grid, self._block, parameters, self._dynamic, self._regions)
+        verdict = program.known_verdict(key)
+        owes_proof = verdict is None and program.deserves_proof(key, launch)
+        if owes_proof and (may_wait or program.proof_seconds < _QUICK_PROOF_SECONDS):
+            verdict, owes_proof = program.verdict(key, launch), False
+        is_proven, verdict = verdict is not None, verdict or program.unproven(self._block)
+        blocks = math.prod(self._grid)
+        seconds = blocks * verdict.block_seconds
+        variant, is_final = program.best(verdict.proven)
+        if not is_final and not owes_proof:
+            program.improve(verdict.proven, seconds, may_wait)
+            variant, is_final = program.best(verdict.proven)
+        self._check_room(variant)
+        waits = (
+            owes_proof
+            or blocks > blocks_per_slice(verdict)
+            or (not is_final and is_worth_waiting_for(seconds))
+        )
+        plan = _Plan(variant, verdict, is_final and is_proven, waits, [], [], [])
+        for position, wanted in enumerate(variant.code.arguments):
+            kind, index, width = wanted
+            plan.template.append(self._inputs.get((kind, index)))
+            if kind == "param":
+                size = WIDTHS[width] // 8
+                plan.parts.append((position, slice(index, index + size), max(size, 2)))
+            elif kind == "parameters":
+                plan.parts.append((position, slice(None), -(-len(parameters) // 8) * 8))
+            elif (
+                kind in ("report", "slot", "table")
+                or (kind == "first_block" and waits)
+                or (kind == "global" and (self._heap or isinstance(self._windows[index], Scratch | Fault)))
+            ):
+                plan.late.append((position, wanted))
+        if plan.is_final:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            self._plans[scalars] = plan
+        return plan
+
+    def _check_room(self, variant: Variant) -> None:
+        info, code = self._target.info, variant.code
+        if (needed := self._regions[SHARED][1] + code.shared_bytes) > info.shared_bytes:
+            raise LaunchError(f"it needs {needed:,} bytes of shared memory; there are {info.shared_bytes:,}")
+        if info.is_cpu and (needed := code.thread_bytes * math.prod(self._block)) > _CPU_STACK_BYTES:
+            raise LaunchError(
+                f"a block needs about {needed:,} bytes for its threads' own variables, and a CPU has room for "
+                f"{_CPU_STACK_BYTES:,}: use smaller blocks"
+            )
+
+    def __call__(self, batch: Batch, scalars: bytes, temporaries: Any = None) -> None:
+        last, plan, arguments = self._last
+        if scalars != last:
+            plan, arguments = self._ready(scalars, batch.may_wait)
+        if not plan.late and not plan.waits:
+            plan.variant.enqueue(batch, arguments, self._grid, self._block, self._regions[SHARED][1])
+            return
+        with self._heap.use(batch) if self._heap else contextlib.nullcontext() as heap:
+            self._issue(batch, plan, arguments, temporaries or {}, heap)
+
+    def _issue(self, batch: Batch, plan: _Plan, arguments: list[Any], temporaries: Any, heap: Any) -> None:
+        watch, late = batch.watched(), {("table", 0): heap}
+        if any(wanted.kind == "report" for _, wanted in plan.late):
+            memory, slot = watch.claim(batch.position, self._scene)
+            late |= {("report", 0): memory, ("slot", 0): _long(slot)}
+        for index, window in enumerate(self._windows):
+            late["global", index] = temporaries[window] if isinstance(window, Scratch | Fault) else heap
+        is_sliced = plan.waits and watch.may_wait
+        for first, grid in _boxes(self._grid, blocks_per_slice(plan.verdict) if is_sliced else 1 << 64):
+            if any(first):
+                self._target.drain(batch)
+            if is_sliced and watch.has_ended(batch.position):
+                return
+            late |= {("first_block", axis): _word(each) for axis, each in enumerate(first)}
+            given = arguments.copy()
+            for position, wanted in plan.late:
+                given[position] = late[wanted[:2]]
+            plan.variant.enqueue(batch, given, grid, self._block, self._regions[SHARED][1])
+
+
+def is_plain(launcher: Launcher, scalars: bytes) -> bool:
+    return isinstance(launcher, FencedLaunch) and launcher.is_plain(scalars)
+
+
+def _size(window: Window | Scratch | Fault | None) -> int:
+    if isinstance(window, Window):
+        return window.layout.nbytes
+    return window.nbytes if isinstance(window, Scratch) else 4 * isinstance(window, Fault)
+
+
+def _parameter_block(
+    entry: str, values: list[Any], places: list[tuple[int, int]]
+) -> tuple[bytearray, list[tuple[slice, slice]]]:
+    """With the scalars left out, and where each goes. A pointer is its logical address."""
+    block, scalars = bytearray(sum(places[-1]) if places else 0), []
+    for number, (value, (offset, size)) in enumerate(zip(values, places, strict=False)):
+        data = value.data if isinstance(value, Constant) else _long(getattr(value, "address", 0))
+        if isinstance(value, Scalar):
+            data = bytes(int(value.dtype[1:]))
+            scalars.append((slice(offset, offset + size), slice(value.start, value.start + size)))
+        if len(data) != size:
+            raise LaunchError(f"argument {number + 1} of {entry} has {size} bytes, got {len(data)}")
+        block[offset : offset + size] = data
+    return block, scalars
+
+
+def _directory(windows: list[Window], heap: Heap) -> bytes:
+    rows = {}
+    for window, offset in zip(windows, heap.offsets, strict=False):
+        start, nbytes = window.address - FIRST_ADDRESS, window.layout.nbytes
+        row = struct.pack("<3Q", window.address, nbytes, offset).ljust(DIRECTORY_ROW, b"\0")
+        rows |= dict.fromkeys(range(start >> SLOT_BITS, (start + nbytes >> SLOT_BITS) + 1), row)
+    empty = bytes(DIRECTORY_ROW)
+    return b"".join([rows.get(slot, empty) for slot in range(max(rows, default=-1) + 2)])
+
+
+def _boxes(grid: tuple[int, ...], most: int) -> Iterator[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """Parts of the grid with at most that many blocks, in order: where each starts, and its size."""
+    sizes = [max(min(most // math.prod(grid[:axis]), grid[axis]), 1) for axis in range(3)]
+    for z, y in itertools.product(range(0, grid[2], sizes[2]), range(0, grid[1], sizes[1])):
+        for x in range(0, grid[0], sizes[0]):
+            yield (
+                (x, y, z),
+                tuple(min(size, end - at) for size, end, at in zip(sizes, grid, (x, y, z), strict=True)),
+            )

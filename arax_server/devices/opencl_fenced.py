@@ -1,0 +1,138 @@
+"""What an OpenCL device supplies to run translated CUDA kernels."""
+
+import contextlib
+import functools
+import mmap
+import operator
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from arax_server.devices import opencl_platforms
+from arax_server.devices.backend import Window
+from arax_server.devices.commands import DeviceInfo
+from arax_server.devices.fenced.target import Built, Enqueue, Heap
+from arax_server.devices.fenced.watch import STOP, Board
+from arax_server.ptx.facts import ENTRY, POINTER_ARGUMENTS
+
+AS_BYTES = np.dtype("V1")  # to PyOpenCL: pass this argument's bytes as they are
+_ALIGNMENT = 128  # of every home
+
+
+class _HostBoard:
+    """A CPU device has no thread free to run a copy while a kernel spins."""
+
+    def __init__(self, context: Any, nbytes: int) -> None:
+        self._bytes = mmap.mmap(-1, nbytes, mmap.MAP_PRIVATE)
+        self.memory = cl.Buffer(context, cl.mem_flags.USE_HOST_PTR, hostbuf=self._bytes)
+        self.address = np.frombuffer(self._bytes, np.uint8).ctypes.data
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        return self._bytes[offset : offset + nbytes]
+
+    def stop(self, offset: int) -> None:
+        self._bytes[offset : offset + len(STOP)] = STOP
+
+
+class _DeviceBoard:
+    def __init__(self, memory: Any, queue: Callable[[], Any]) -> None:
+        self.memory, self._queue = memory, queue
+
+    def read(self, offset: int, nbytes: int) -> bytes:
+        data = bytearray(nbytes)
+        cl.enqueue_copy(self._queue(), data, self.memory, src_offset=offset)
+        return bytes(data)
+
+    def stop(self, offset: int) -> None:
+        queue = cl.CommandQueue(self.memory.context)
+        cl.enqueue_fill_buffer(queue, self.memory, STOP, offset, len(STOP))
+        queue.flush()
+
+
+class OpenCLTarget:
+    def __init__(self, info: DeviceInfo, context: Any, copy_queue: Callable[[], Any]) -> None:
+        self.info, self._context, self._copy_queue = info, context, copy_queue
+        self.toolchain = context.devices[0].driver_version
+
+    def open_binary(self, built: Built) -> Enqueue:
+        assert built.code is not None
+        kernel = cl.Kernel(cl.Program(self._context, self._context.devices, [built.binary]).build(), ENTRY)
+        kinds = [each.kind for each in built.code.arguments]
+        kernel.set_scalar_arg_dtypes(
+            [None if each in (*POINTER_ARGUMENTS, "shared") else AS_BYTES for each in kinds]
+        )
+        shared_at = kinds.index("shared") if "shared" in kinds else None
+        lock = threading.Lock()
+        held: object = None  # the arguments that are set
+        threads: tuple[int, ...] = ()
+
+        def enqueue(
+            batch: Any, arguments: list[Any], grid: tuple[int, ...], block: tuple[int, ...], shared: int
+        ) -> None:
+            nonlocal held, threads
+            with lock:
+                if arguments is not held:
+                    if shared_at is not None:
+                        arguments[shared_at] = cl.LocalMemory(shared + 16 - shared % 16)
+                    held = None
+                    kernel.set_args(*arguments)
+                    held, threads = arguments, tuple(map(operator.mul, grid, block))
+                batch.events.append(cl.enqueue_nd_range_kernel(batch.queue, kernel, threads, block))
+
+        return enqueue
+
+    def locate(self, window: Window) -> tuple[Any, int]:
+        if not self.info.in_place:
+            return window.memory, window.offset
+        start = window.offset % _ALIGNMENT
+        host = window.memory[window.offset - start : window.offset + window.layout.nbytes]
+        return cl.Buffer(self._context, cl.mem_flags.USE_HOST_PTR, hostbuf=host) if host.size else None, start
+
+    def heap(self, windows: Sequence[Window]) -> Heap:
+        """OpenCL lets a kernel reach only its arguments, so unless they are in the host's memory they are copied."""
+        if self.info.in_place:
+            origin = self._origin
+            offsets = [
+                (each.memory.ctypes.data + each.offset - origin.address) % (1 << 64) for each in windows
+            ]
+            return Heap(offsets, lambda _, kept=windows: contextlib.nullcontext(origin.memory))  # type: ignore[misc]
+        places, size = {}, 0
+        for window in windows:
+            if window.memory not in places:
+                places[window.memory] = size
+                size += window.memory.size + -window.memory.size % _ALIGNMENT
+        written = {each.memory for each in windows if each.written}
+
+        @contextlib.contextmanager
+        def use(batch: Any) -> Iterator[Any]:
+            heap, copy = (
+                cl.Buffer(self._context, 0, max(size, 1)),
+                functools.partial(cl.enqueue_copy, batch.queue),
+            )
+            batch.events += [
+                copy(heap, each, dst_offset=at, byte_count=each.size) for each, at in places.items()
+            ]
+            yield heap
+            batch.events += [
+                copy(each, heap, src_offset=places[each], byte_count=each.size) for each in written
+            ]
+
+        return Heap([places[each.memory] + each.offset for each in windows], use)
+
+    @functools.cached_property
+    def _origin(self) -> _HostBoard:
+        return _HostBoard(self._context, 1)
+
+    def constant(self, data: bytes) -> Any:
+        return cl.Buffer(self._context, cl.mem_flags.COPY_HOST_PTR, hostbuf=data)
+
+    def board(self, nbytes: int) -> Board:
+        if self.info.in_place or (self.info.is_cpu and opencl_platforms.computes_in_place(self.info.locator)):
+            return _HostBoard(self._context, nbytes)
+        return _DeviceBoard(self.constant(bytes(nbytes)), self._copy_queue)
+
+    def drain(self, batch: Any) -> None:
+        batch.events[-1].wait()
