@@ -7,6 +7,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from arax_client.protocol import VERSION
+from arax_server.devices.fenced.program import builds_under_way
 
 if TYPE_CHECKING:
     from arax_server.engine import Engine
@@ -55,6 +56,7 @@ def report(engine: Engine) -> dict[str, Any]:
             {"pid": helper.pid, "client": site.owner and site.owner.number, "cores": site.cores}
             for site, helper in engine.helpers.items()
         ],
+        "building": builds_under_way() + len(scheduler.sites.loads),
         "helper_crashes": engine.helper_crashes,
         "transfers": scheduler.placement.counts,
         "kernels": [

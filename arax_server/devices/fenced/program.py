@@ -35,6 +35,7 @@ _WAIT_FROM_SECONDS = 0.2  # a launch this long waits for its variant
 _SLICE_SECONDS = 0.5
 
 _background = ThreadPoolExecutor(2, "arax-build")
+_unfinished: set[Future[None]] = set()
 
 
 class Variant(NamedTuple):
@@ -114,7 +115,9 @@ class Program:
         self._wasted += seconds + _LAUNCH_SECONDS
         if proven not in self._building and self._wasted > _BUILD_AFTER_SECONDS:
             self._wasted = 0.0
-            self._building[proven] = _background.submit(self._add_variant, proven)
+            future = self._building[proven] = _background.submit(self._add_variant, proven)
+            _unfinished.add(future)
+            future.add_done_callback(_unfinished.discard)
         if may_wait and is_worth_waiting_for(seconds):
             self._building[proven].result()
 
@@ -126,6 +129,11 @@ class Program:
             log.warning(
                 "%r keeps all its checks, as a quicker variant did not build: %s", self._job.entry, error
             )
+
+
+def builds_under_way() -> int:
+    """In the background, in this process."""
+    return len(_unfinished)
 
 
 def is_worth_waiting_for(seconds: float) -> bool:
