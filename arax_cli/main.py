@@ -5,9 +5,6 @@ import importlib
 import sys
 from collections.abc import Sequence
 
-from arax_client import AraxError
-from arax_server.config import ConfigError
-
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="arax", description="Share this machine's GPUs and CPUs.")
@@ -33,6 +30,10 @@ def _parser() -> argparse.ArgumentParser:
     add("status", "show devices, clients and transfers").add_argument("--json", action="store_true")
     add("doctor", "show what was found, what was skipped, and how to fix it", config=True)
     add("demo", "run several programs at once on the shared devices, and check their results")
+    run = add("run", "run an unmodified CUDA program on the server's devices")
+    run.add_argument("--name", help="what `arax status` calls it; default: the program's name")
+    run.add_argument("--priority", type=int, default=0, help="higher is more urgent; default: 0")
+    run.add_argument("program", nargs=argparse.REMAINDER, metavar="-- PROGRAM [ARGUMENT...]")
     summary = "make Python modules, and a kernel folder for the server, from CUDA sources or binaries"
     _add_stubgen_arguments(commands.add_parser("stubgen", help=summary, description=summary))
     return parser
@@ -52,6 +53,14 @@ def _add_stubgen_arguments(command: argparse.ArgumentParser) -> None:
         command.add_argument(*flags, dest=name, action="append", default=[], metavar=metavar, help=summary)
 
 
+def _user_errors() -> tuple[type[Exception], ...]:
+    """Imported only once something is raised: `arax run` cannot afford NumPy."""
+    from arax_client import AraxError
+    from arax_server.config import ConfigError
+
+    return AraxError, ConfigError, ValueError
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
@@ -63,7 +72,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     try:
         return int(importlib.import_module(f"arax_cli.{arguments.command}").run(arguments))
-    except (AraxError, ConfigError, ValueError) as error:
+    except _user_errors() as error:
         print(f"arax: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

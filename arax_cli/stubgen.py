@@ -4,8 +4,8 @@ import argparse
 import sys
 from pathlib import Path
 
-import stubgen
 from arax_cli.display import plain
+from stubgen.output import generate
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -15,7 +15,7 @@ def run(arguments: argparse.Namespace) -> int:
         *arguments.options,
     ]
     folder = Path(arguments.output)
-    for stub in stubgen.generate(arguments.inputs, folder, options, arguments.templates):
+    for stub in generate(arguments.inputs, folder, options, arguments.templates):
         if stub.log:
             print(stub.log, file=sys.stderr)
         print(plain(f"{folder / stub.name}.py: {', '.join(kernel.name for kernel in stub.kernels)}"))

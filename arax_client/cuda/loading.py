@@ -66,9 +66,13 @@ def read_ptx(text: str) -> Image:
 
 def read_fatbin(data: bytes) -> Image:
     """Reads one or more containers that lie end to end."""
-    from arax_client.cuda import binaries, signatures
 
-    return signatures.describe(*binaries.units_of_fatbins([data]))
+    def unpack(_: Inputs) -> Image:
+        from arax_client.cuda import binaries, signatures
+
+        return signatures.describe(*binaries.units_of_fatbins([data]))
+
+    return _cached((digest(data), "fatbin"), unpack)
 
 
 def _compile(

@@ -1,0 +1,108 @@
+"""Events, and when they happened."""
+
+import time
+
+from stubgen.cudart.runtime.abi import CudaError, Pointer, cuda, put, require, unsupported
+from stubgen.cudart.runtime.context import Context, current, new_handle
+from stubgen.cudart.runtime.streams import Stream
+
+_DISABLE_TIMING, _INTERPROCESS, _FLAGS = 2, 4, 7
+
+
+class _Mark:
+    """A point in a stream. Recording an event again makes a new one."""
+
+    def __init__(self, context: Context, stream: Stream, is_timed: bool) -> None:
+        self.stream, self.task = stream, stream.last
+        self._streams = context.streams
+        self._time = time.perf_counter()
+        is_waiting = is_timed and not context.streams.is_done(self.task)
+        self._watcher = stream.in_background(self._watch) if is_waiting else None
+
+    def time(self) -> float:
+        if self._watcher is not None:
+            self._watcher.result()
+        return self._time
+
+    def _watch(self) -> None:
+        """The server reports tasks in batches, so the time of later ones that have ended is taken off."""
+        self._streams.wait(self.task)
+        now, recent = time.perf_counter(), self.stream.recent
+        while recent and recent[0]._id <= self.task:
+            recent.popleft()
+        index = 0
+        while index < len(recent) and recent[index]._finished:
+            now -= recent[index].elapsed or 0.0
+            index += 1
+        self._time = self.stream.reached = max(now, self._time, self.stream.reached)
+
+
+class Event:
+    def __init__(self, flags: int) -> None:
+        self.is_timed = not flags & _DISABLE_TIMING
+        self.mark: _Mark | None = None
+
+
+def _find(context: Context, handle: int) -> Event:
+    if handle not in context.events:
+        raise CudaError("InvalidResourceHandle")
+    event: Event = context.events[handle]
+    return event
+
+
+def create(out: Pointer, flags: int = 0) -> None:
+    require(not flags & ~_FLAGS)
+    if flags & _INTERPROCESS:
+        raise unsupported("cudaEventInterprocess")
+    put(out, new_handle())
+    current().events[out[0]] = Event(flags)
+
+
+def destroy(handle: int) -> None:
+    require(current().events.pop(handle, None), "InvalidResourceHandle")
+
+
+def record(handle: int, stream: int, flags: int = 0) -> None:
+    context = current()
+    event = _find(context, handle)
+    require(not flags)
+    with context.streams.lock:
+        event.mark = _Mark(context, context.streams.enter(stream), event.is_timed)
+
+
+def query(handle: int) -> int:
+    context = current()
+    mark = _find(context, handle).mark
+    if mark and not context.streams.is_done(mark.task):
+        return int(cuda.lib.cudaErrorNotReady)
+    context.caught_up()
+    return 0
+
+
+def synchronize(handle: int) -> None:
+    context = current()
+    if mark := _find(context, handle).mark:
+        context.streams.wait(mark.task)
+    context.caught_up()
+
+
+def elapsed(out: Pointer, start: int, end: int) -> int:
+    context = current()
+    marks = [
+        event.mark for event in (_find(context, start), _find(context, end)) if event.is_timed and event.mark
+    ]
+    require(len(marks) == 2, "InvalidResourceHandle")
+    if not all(context.streams.is_done(mark.task) for mark in marks):
+        return int(cuda.lib.cudaErrorNotReady)
+    put(out, (marks[1].time() - marks[0].time()) * 1e3)
+    return 0
+
+
+def make_stream_wait(stream: int, handle: int, flags: int) -> None:
+    context = current()
+    mark = _find(context, handle).mark
+    require(not flags)
+    with context.streams.lock:
+        waiter = context.streams.enter(stream)
+        if mark:
+            waiter.follow(mark.stream, mark.task)
