@@ -22,7 +22,9 @@ SOURCES = [str(path) for path in (*sorted(_PACKAGE.glob("*.py")), _PACKAGE / "ru
 
 def stand_in(toolkit: Toolkit, folder: str) -> str:
     sources = [Path(path).read_bytes() for path in (*SOURCES, toolkit.library)]
-    path = _path(folder, f"cudart{toolkit.version}", sources, sys.executable, sys.version, cffi.__version__)
+    path = _path(
+        folder, f"cudart{toolkit.version}", sources, c_text.python_settings(), sys.version, cffi.__version__
+    )
     if not path.exists():
         text = c_text.write(toolkit, CALLS)
         builder, source = cffi.FFI(), io.StringIO()

@@ -161,21 +161,25 @@ def _stub(symbol: str, result: str, parameters: list[str], call: str) -> str:
     return f"{head} EXPORT({symbol});\n{head} {{ start(); {'return ' * (result != 'void')}{call}; }}\n"
 
 
+def python_settings() -> tuple[str, list[str], str | None]:
+    """The program's Python is started as this one was, since its environment may be meant for another."""
+    installed = sys.path[0 if sys.flags.safe_path else 1 :]  # without the script's or the working folder
+    return (
+        sys.executable,
+        list(dict.fromkeys([str(Path(__file__).parents[2]), *installed])),
+        sys.pycache_prefix,
+    )
+
+
 def _frame(error_texts: dict[int, str]) -> str:
-    # Python is started with this one's path, since the program's environment may be meant for another.
-    path = list(dict.fromkeys([str(Path(__file__).parents[2]), *_installed_path()]))
+    executable, path, pycache_prefix = python_settings()
     start = (
-        f"import sys; sys.path[:] = {path!a}; sys.pycache_prefix = {sys.pycache_prefix!a}\n"
+        f"import sys; sys.path[:] = {path!a}; sys.pycache_prefix = {pycache_prefix!a}\n"
         f"import {MODULE}, stubgen.cudart.runtime\n"
         f"stubgen.cudart.runtime.start({MODULE}.ffi, {MODULE}.lib, {error_texts!a})"
     )
-    values = {"MODULE": MODULE, "EXECUTABLE": _string(sys.executable), "START": _string(start)}
+    values = {"MODULE": MODULE, "EXECUTABLE": _string(executable), "START": _string(start)}
     return re.sub(r"\$([A-Z]+)", lambda found: values[found[1]], _FRAME)
-
-
-def _installed_path() -> list[str]:
-    """Without the script's folder or the working one, which Python puts first."""
-    return sys.path[0 if sys.flags.safe_path else 1 :]
 
 
 def _string(text: str) -> str:

@@ -12,7 +12,7 @@ from typing import NoReturn
 from stubgen.cudart import CannotRun
 
 _PACKAGE = os.path.dirname(__file__)
-_CHOOSES_LIBRARIES = ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH")
+_CHOOSES_LIBRARIES = ("LD_LIBRARY_PATH", "CUDA_HOME", "CUDA_PATH", "PYTHONPATH", "PYTHONPYCACHEPREFIX")
 
 
 def start(command: Sequence[str], address: str | None, name: str | None, priority: int) -> NoReturn:

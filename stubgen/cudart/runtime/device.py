@@ -9,6 +9,7 @@ from stubgen.cudart.runtime.context import Context, current
 WARP, THREADS_PER_UNIT, BLOCKS_PER_UNIT, REGISTERS_PER_THREAD = 32, 2048, 32, 32
 _CAPABILITY_ELSEWHERE = (7, 5)  # what nvcc 13 compiles for by default
 _SHARED_WITHOUT_ASKING = 48 << 10
+_SHARED_FOR_WARPS = 32 << 10  # what a translated kernel may need for its shuffles and barriers
 _FIRST_STACK_BYTES = 1024
 
 # The attributes whose names do not follow from those of the properties. What is in neither is 0.
@@ -40,6 +41,13 @@ def shared_per_block(context: Context) -> int:
     return min(int(context.devices[0]["shared_bytes"]), _SHARED_WITHOUT_ASKING)
 
 
+def most_shared(context: Context) -> int:
+    """For a kernel that asks."""
+    best = context.devices[0]
+    room: int = best["shared_bytes"] - _SHARED_FOR_WARPS * (best["kind"] != "cuda")
+    return max(room, shared_per_block(context))
+
+
 def total_memory(context: Context) -> int:
     return min(int(context.devices[0]["memory_limit"]), context.link.welcome.max_buffer_bytes)
 
@@ -56,8 +64,8 @@ def _properties(context: Context) -> dict[str, Any]:
         "totalGlobalMem": total_memory(context),
         "totalConstMem": 64 << 10,
         "sharedMemPerBlock": shared_per_block(context),
-        "sharedMemPerBlockOptin": best["shared_bytes"],
-        "sharedMemPerMultiprocessor": best["shared_bytes"],
+        "sharedMemPerBlockOptin": most_shared(context),
+        "sharedMemPerMultiprocessor": most_shared(context),
         "regsPerBlock": THREADS_PER_UNIT * REGISTERS_PER_THREAD,
         "regsPerMultiprocessor": THREADS_PER_UNIT * REGISTERS_PER_THREAD,
         "warpSize": WARP,

@@ -9,38 +9,50 @@ from stubgen.cudart.runtime.streams import Stream
 _DISABLE_TIMING, _INTERPROCESS, _FLAGS = 2, 4, 7
 
 
-class _Mark:
-    """A point in a stream. Recording an event again makes a new one."""
+class Mark:
+    """A point in a stream. Recording an event again makes a new one.
+
+    A thread notes when the task before it is reported. That is always late, and more so when the server
+    reports a batch at once, so the measured run times of later tasks pull it back.
+    """
 
     def __init__(self, context: Context, stream: Stream, is_timed: bool) -> None:
         self.stream, self.task = stream, stream.last
         self._streams = context.streams
-        self._time = time.perf_counter()
+        self._recorded = time.perf_counter()
+        self._latest = self._recorded  # it was reached by then
+        self._work = 0.0  # seconds of tasks since the watched mark before it
         is_waiting = is_timed and not context.streams.is_done(self.task)
         self._watcher = stream.in_background(self._watch) if is_waiting else None
 
-    def time(self) -> float:
+    def wait(self) -> None:
         if self._watcher is not None:
             self._watcher.result()
-        return self._time
+
+    @property
+    def time(self) -> float:
+        return max(self._latest, self._recorded)
 
     def _watch(self) -> None:
-        """The server reports tasks in batches, so the time of later ones that have ended is taken off."""
         self._streams.wait(self.task)
-        now, recent = time.perf_counter(), self.stream.recent
+        latest, recent, index = time.perf_counter(), self.stream.recent, 0
         while recent and recent[0]._id <= self.task:
-            recent.popleft()
-        index = 0
+            self._work += recent.popleft().elapsed or 0.0
         while index < len(recent) and recent[index]._finished:
-            now -= recent[index].elapsed or 0.0
+            latest -= recent[index].elapsed or 0.0
             index += 1
-        self._time = self.stream.reached = max(now, self._time, self.stream.reached)
+        self._latest, later = latest, self
+        for earlier in reversed(self.stream.marks):
+            if earlier._latest <= later._latest - later._work:
+                break
+            earlier._latest, later = later._latest - later._work, earlier
+        self.stream.marks.append(self)
 
 
 class Event:
     def __init__(self, flags: int) -> None:
         self.is_timed = not flags & _DISABLE_TIMING
-        self.mark: _Mark | None = None
+        self.mark: Mark | None = None
 
 
 def _find(context: Context, handle: int) -> Event:
@@ -67,7 +79,7 @@ def record(handle: int, stream: int, flags: int = 0) -> None:
     event = _find(context, handle)
     require(not flags)
     with context.streams.lock:
-        event.mark = _Mark(context, context.streams.enter(stream), event.is_timed)
+        event.mark = Mark(context, context.streams.enter(stream), event.is_timed)
 
 
 def query(handle: int) -> int:
@@ -94,7 +106,9 @@ def elapsed(out: Pointer, start: int, end: int) -> int:
     require(len(marks) == 2, "InvalidResourceHandle")
     if not all(context.streams.is_done(mark.task) for mark in marks):
         return int(cuda.lib.cudaErrorNotReady)
-    put(out, (marks[1].time() - marks[0].time()) * 1e3)
+    for mark in marks:
+        mark.wait()
+    put(out, (marks[1].time - marks[0].time) * 1e3)
     return 0
 
 

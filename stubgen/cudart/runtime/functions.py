@@ -29,7 +29,7 @@ def set_attribute(host: int, attribute: int, value: int) -> None:
     context = current()
     kernel = kernel_of(context, host)
     if attribute == cuda.lib.cudaFuncAttributeMaxDynamicSharedMemorySize:
-        room = context.devices[0]["shared_bytes"] - kernel.any_variant().bound.traits.shared_bytes
+        room = device.most_shared(context) - kernel.any_variant().bound.traits.shared_bytes
         require(0 <= value <= room)
         kernel.set_dynamic_shared_limit(value)
     elif attribute == cuda.lib.cudaFuncAttributePreferredSharedMemoryCarveout:
@@ -61,7 +61,7 @@ def active_blocks(out: Pointer, host: int, threads: int, dynamic_shared: int, fl
     shared = kernel.any_variant().bound.traits.shared_bytes + dynamic_shared
     fits = threads <= _most_threads(kernel) and dynamic_shared <= kernel.most_dynamic_shared()
     by_threads = device.THREADS_PER_UNIT // (-(-threads // device.WARP) * device.WARP)
-    by_memory = context.devices[0]["shared_bytes"] // max(shared, 1)
+    by_memory = device.most_shared(context) // max(shared, 1)
     put(out, min(by_threads, by_memory, device.BLOCKS_PER_UNIT) if fits else 0)
 
 
@@ -69,5 +69,5 @@ def available_shared(out: Pointer, host: int, blocks: int, threads: int) -> None
     context = current()
     kernel = kernel_of(context, host)
     require(blocks > 0 and threads > 0)
-    room = context.devices[0]["shared_bytes"] // blocks - kernel.any_variant().bound.traits.shared_bytes
+    room = device.most_shared(context) // blocks - kernel.any_variant().bound.traits.shared_bytes
     put(out, max(min(room, kernel.most_dynamic_shared()), 0))

@@ -28,7 +28,6 @@ class Variant:
             else msgspec.structs.replace(each, kind="scalar")
             for index, each in enumerate(entry.parameters)
         )
-        modules.place_managed(context)
         bound = BoundKernel(
             context.link, Load(0, entry.symbol, kernel.ptx, (AS_IN_C,), parameters, entry.name[:256])
         )

@@ -17,7 +17,7 @@ import arax_client as arax
 from arax_client.link import Link
 from arax_client.pages import Bytes
 from arax_client.protocol import FIRST_ADDRESS, SLOT_BITS, Expose
-from stubgen.cudart.runtime.abi import require
+from stubgen.cudart.runtime.abi import CudaError, require, say_once
 from stubgen.cudart.runtime.holds import Hold
 from stubgen.cudart.runtime.streams import Stream, Streams
 
@@ -51,11 +51,17 @@ class SharedBlock(Block):
 
     def __init__(self, kind: Kind, buffer: arax.Buffer, address: int, nbytes: int, host: int) -> None:
         super().__init__(kind, buffer, address, nbytes)
+        if kind != "registered" and address not in RESERVED:
+            say_once(
+                f"pinned and managed memory must be among the first {len(RESERVED) >> SLOT_BITS:,} allocations that are live at once"
+            )
+            raise CudaError("MemoryAllocation")
         self.host = host
         self.flags = 0
         self.hold: Hold | None = None  # while the host has it
         self.users: dict[Stream, int] = {}  # the first task of each stream since it was lent
         self._home = 0
+        self._published: Bytes | None = None
 
     def reclaim(self) -> None:
         hold = Hold(self.buffer, "update")
@@ -71,8 +77,8 @@ class SharedBlock(Block):
 
     def show(self, home: Bytes) -> None:
         """Lets the host see what is in the home."""
-        if self.kind == "registered":
-            host_bytes(self.host, self.nbytes)[:] = home
+        if self._published is not None:  # only what has changed, as the host may have written the rest
+            np.copyto(host_bytes(self.host, self.nbytes), home, where=home != self._published)
         elif home.ctypes.data != self._home:
             mapped = _libc.mremap(home.ctypes.data, 0, home.size, _MREMAP_TO, self.address)
             require(mapped == self.address, "MemoryAllocation")
@@ -80,7 +86,7 @@ class SharedBlock(Block):
 
     def publish(self, home: Bytes) -> None:
         if self.kind == "registered":
-            home[:] = host_bytes(self.host, self.nbytes)
+            home[:] = self._published = host_bytes(self.host, self.nbytes).copy()
 
 
 class Memory:
@@ -133,7 +139,6 @@ class Memory:
         buffer = self.new_buffer(max(nbytes, mmap.PAGESIZE))  # only whole pages can be mapped
         lease = buffer._allocation.lease = self._link.addresses.lease(buffer.nbytes)
         block = SharedBlock(kind, buffer, lease.address, nbytes, lease.address)
-        require(block.address in RESERVED, "MemoryAllocation")
         block.reclaim()
         self.add(block)
         self.hidden.add(block)
@@ -194,6 +199,12 @@ class Memory:
                     if any(task not in self._link.pending for task in block.users.values()):
                         block.reclaim()
                         del self.lent[block]
+
+    def current_copy(self, address: int) -> int:
+        """While kernels have registered memory, the program's own copy is out of date."""
+        span = self.registration(address) if self.lent else None
+        shadow = self.registered[span][1] if span else None
+        return shadow.address + address - shadow.host if shadow and shadow.hold is None else address
 
     def registration(self, address: int) -> range | None:
         return next((each for each in list(self.registered) if address in each), None)

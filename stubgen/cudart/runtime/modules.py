@@ -2,6 +2,7 @@
 
 import functools
 import mmap
+import os
 import struct
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import msgspec
 
 from arax_client.cuda import Entry, Image, read_fatbin
 from arax_client.cuda_kernel import module_variables
-from arax_client.errors import CompileError
+from arax_client.errors import AraxError, CompileError
 from arax_client.kernels import LoadedKernel
 from arax_client.protocol import Load
 from stubgen.cudart.runtime import context as contexts
@@ -68,7 +69,14 @@ def register(wrapper: int) -> int:
 
 
 def end_registration(handle: int) -> None:
-    """Nothing is left to do: a module is read when it is first used."""
+    """Managed variables need pages of their own, so they come before any kernel makes their buffers."""
+    if any(each.pointer and each.module is _modules[handle] for each in _variables.values()):
+        contexts.after_connecting[:] = [_place_managed]
+        try:
+            _place_managed(current())
+        except (AraxError, CudaError) as error:  # the host would use a null pointer
+            say_once(f"the program's managed variables cannot be made: {error}")
+            os._exit(1)
 
 
 def unregister(handle: int) -> None:
@@ -94,17 +102,15 @@ def register_managed(
 ) -> None:
     key = int(cuda.ffi.cast("uintptr_t", host))
     _variables[key] = _Variable(_modules[handle], cuda.ffi.string(symbol).decode(), nbytes, host)
-    contexts.after_connecting[:] = [place_managed]
 
 
 def initialise(handle: int) -> bool:
     """The host is about to use a managed variable."""
-    place_managed(current())
+    current()
     return True
 
 
-def place_managed(context: Context) -> None:
-    """They need pages of their own, so this comes before any kernel makes their buffers."""
+def _place_managed(context: Context) -> None:
     for key, each in list(_variables.items()):
         if each.pointer is not None:
             each.pointer[0] = variable(context, key).address

@@ -22,10 +22,13 @@ from stubgen.cudart.runtime.holds import Hold
 if TYPE_CHECKING:
     from concurrent.futures import Future, ThreadPoolExecutor
 
+    from stubgen.cudart.runtime.events import Mark
+
 LEGACY, PER_THREAD = 1, 2  # CUDA's handles for the two default streams
 NON_BLOCKING = 1
 
 _MOST_TIMED = 1 << 16
+_MOST_MARKS = 64
 
 
 class Stream:
@@ -33,7 +36,7 @@ class Stream:
         self.queue, self.flags, self.priority = queue, flags, priority
         self.last = 0  # the id of its newest task
         self.recent: deque[arax.Task] = deque(maxlen=_MOST_TIMED)  # for the times of events
-        self.reached = 0.0  # the time of its latest event
+        self.marks: deque[Mark] = deque(maxlen=_MOST_MARKS)
         self.followed: dict[Stream, int] = {}  # up to which task it already waits for each other stream
         self._thread: ThreadPoolExecutor | None = None
 

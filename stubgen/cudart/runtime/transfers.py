@@ -36,8 +36,8 @@ class _Box:
         self.strides = (place.slice_pitch, place.pitch, 1)
         self.span = (slices - 1) * place.slice_pitch + (rows - 1) * place.pitch + width
         self.is_dense = self.span == math.prod(shape)
-        self.block: Block | None = context.memory.find(place.address)
-        self.start = place.address
+        self.start = context.memory.current_copy(place.address)
+        self.block: Block | None = context.memory.find(self.start)
         self.is_pageable = self.block is None and not context.memory.registration(place.address)
         if (block := self.block) is None:
             require(place.address and place.address not in RESERVED and place.address + self.span < 1 << 57)
@@ -75,7 +75,6 @@ def copy(context: Context, to: Place, source: Place, shape: Shape, handle: int, 
         if 0 in shape:
             return
         target, origin = _Box(context, to, shape), _Box(context, source, shape)
-        waits = waits or target.is_pageable or origin.is_pageable  # the program may touch that memory next
         finish = _start_copy(context, stream, target, origin, waits)
         _note_use(context, stream, target, origin)
     if finish is not None:
@@ -98,7 +97,7 @@ def _start_copy(
             data = host_view[origin.start : origin.start + origin.span].tobytes()
             link.submit(protocol.Write(0, target.block.buffer._allocation.id, target.start, data))
             return (lambda: streams.wait(last)) if waits else None
-        if origin.block and waits:
+        if origin.block and (waits or target.is_pageable):
             read = link.submit(
                 protocol.Read(0, origin.block.buffer._allocation.id, origin.start, origin.span)
             )
@@ -109,6 +108,7 @@ def _start_copy(
                 host_view[target.start : target.start + target.span] = read._value
 
             return receive
+    waits = waits or target.is_pageable or origin.is_pageable  # the program may touch that memory next
     into: Hold | None
     out_of: Hold | None
     if target.block and target.block is origin.block:  # a second hold would wait for the first
