@@ -10,6 +10,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from stubgen.cudart import CannotRun, toolkit
 from stubgen.cudart.runtime.table import CALLS
 from tests import nvcc
 from tests.support import ARAX, TESTS, Server, device_table, require_gpus
@@ -261,6 +262,16 @@ def test_what_cannot_run_is_told_before_it_starts(in_place, build):
     assert_refused(run(in_place, "./no-such-program"), "no such program")
     assert_refused(run(in_place, PROGRAMS / "process.cu"), "not executable")
     assert_refused(run(in_place), "name a program")
+
+
+def test_cuda_12_gets_its_own_layouts_and_versions(in_place, tmp_path):
+    try:
+        (twelve,) = toolkit.find({12: None})
+    except CannotRun:
+        pytest.skip("needs CUDA 12's runtime and headers")
+    options = [*(f"-I{each}" for each in twelve.includes), twelve.library, "-o", tmp_path / "twelve"]
+    subprocess.run(["cc", PROGRAMS / "twelve.c", *options], check=True)
+    assert outcome(run(in_place, tmp_path / "twelve")) == (0, "12 32 1 1 7\n", "")
 
 
 def test_the_manual_lists_every_call():

@@ -54,7 +54,7 @@ CASE(geometry) {
     std::vector<int> host(2 * 3 * 4 * 5 * 3 * 2);
     int *data = zeros<int>(host.size());
     void *values[] = {&data};
-    OK(cudaLaunchKernel(number, dim3(2, 3, 4), dim3(5, 3, 2), values));
+    OK(cudaLaunchKernel((void *)number, dim3(2, 3, 4), dim3(5, 3, 2), values, 0, 0));
     OK(cudaMemcpy(host.data(), data, 4 * host.size(), cudaMemcpyDefault));
     for (int i = 0; i < host.size(); i++) CHECK(host[i] == i);
     cudaLaunchConfig_t config = {1, 64, 256};
@@ -170,7 +170,7 @@ CASE(refused_launches) {
     OK(cudaGetLastError());
     number<<<1, 1, 0, (cudaStream_t)12345>>>(data);
     GIVES(cudaErrorInvalidResourceHandle, cudaGetLastError());
-    GIVES(cudaErrorInvalidDeviceFunction, cudaLaunchKernel((void *)puts, 1, 1, nullptr));
+    GIVES(cudaErrorInvalidDeviceFunction, cudaLaunchKernel((void *)puts, 1, 1, nullptr, 0, 0));
     OK(cudaDeviceSynchronize());
     CHECK(std::string(cudaGetErrorString(cudaErrorMemoryAllocation)) == "out of memory");
     CHECK(std::string(cudaGetErrorName(cudaErrorNotReady)) == "cudaErrorNotReady");

@@ -1,10 +1,18 @@
 """Events, and when they happened."""
 
+from __future__ import annotations
+
+import functools
+import math
 import time
+from typing import TYPE_CHECKING
 
 from stubgen.cudart.runtime.abi import CudaError, Pointer, cuda, put, require, unsupported
 from stubgen.cudart.runtime.context import Context, current, new_handle
 from stubgen.cudart.runtime.streams import Stream
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 _DISABLE_TIMING, _INTERPROCESS, _FLAGS = 2, 4, 7
 
@@ -20,17 +28,25 @@ class Mark:
         self.stream, self.task = stream, stream.last
         self._streams = context.streams
         self._recorded = time.perf_counter()
-        self._latest = self._recorded  # it was reached by then
-        self._work = 0.0  # seconds of tasks since the watched mark before it
-        is_waiting = is_timed and not context.streams.is_done(self.task)
-        self._watcher = stream.in_background(self._watch) if is_waiting else None
+        self._latest = math.inf  # it was reached by then
+        self._work = 0.0  # seconds of tasks since the timed mark before it
+        self._watcher: Future[None] | None = None
+        if not is_timed:
+            return
+        if context.streams.is_done(self.task):
+            self._latest = self._recorded = time.perf_counter()
+        before, stream.newest_mark = stream.newest_mark, self
+        if self._latest == math.inf or (before and before._watcher and not before._watcher.done()):
+            self._watcher = stream.in_background(self._watch)
+        else:
+            self._watch()
 
-    def wait(self) -> None:
-        if self._watcher is not None:
-            self._watcher.result()
-
-    @property
+    @functools.cached_property
     def time(self) -> float:
+        """Of a mark that has been reached. Once the program has seen it, it stays."""
+        for mark in (self, self.stream.newest_mark):
+            if mark and mark._watcher and self._streams.is_done(mark.task):
+                mark._watcher.result()
         return max(self._latest, self._recorded)
 
     def _watch(self) -> None:
@@ -41,7 +57,7 @@ class Mark:
         while index < len(recent) and recent[index]._finished:
             latest -= recent[index].elapsed or 0.0
             index += 1
-        self._latest, later = latest, self
+        self._latest, later = min(latest, self._latest), self
         for earlier in reversed(self.stream.marks):
             if earlier._latest <= later._latest - later._work:
                 break
@@ -106,8 +122,6 @@ def elapsed(out: Pointer, start: int, end: int) -> int:
     require(len(marks) == 2, "InvalidResourceHandle")
     if not all(context.streams.is_done(mark.task) for mark in marks):
         return int(cuda.lib.cudaErrorNotReady)
-    for mark in marks:
-        mark.wait()
     put(out, (marks[1].time - marks[0].time) * 1e3)
     return 0
 

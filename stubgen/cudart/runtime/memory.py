@@ -53,7 +53,8 @@ class SharedBlock(Block):
         super().__init__(kind, buffer, address, nbytes)
         if kind != "registered" and address not in RESERVED:
             say_once(
-                f"pinned and managed memory must be among the first {len(RESERVED) >> SLOT_BITS:,} allocations that are live at once"
+                f"pinned or managed memory cannot be had once {len(RESERVED) >> SLOT_BITS:,} allocations "
+                "have been live at once"
             )
             raise CudaError("MemoryAllocation")
         self.host = host

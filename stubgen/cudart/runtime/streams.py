@@ -36,7 +36,8 @@ class Stream:
         self.queue, self.flags, self.priority = queue, flags, priority
         self.last = 0  # the id of its newest task
         self.recent: deque[arax.Task] = deque(maxlen=_MOST_TIMED)  # for the times of events
-        self.marks: deque[Mark] = deque(maxlen=_MOST_MARKS)
+        self.marks: deque[Mark] = deque(maxlen=_MOST_MARKS)  # that have been reached
+        self.newest_mark: Mark | None = None
         self.followed: dict[Stream, int] = {}  # up to which task it already waits for each other stream
         self._thread: ThreadPoolExecutor | None = None
 
