@@ -187,6 +187,16 @@ def test_name_priority_and_signals(in_place, build):
         assert process.wait(30) == -signal.SIGTERM
 
 
+def test_a_signal_handler_may_exit_during_a_wait(in_place, build):
+    assert outcome(run(in_place, build("process"), "exit")) == (5, "42\n", "")
+
+
+def test_a_library_that_is_opened_again_starts_afresh(in_place, build, tmp_path):
+    library = build("library", "-shared", "-Xcompiler=-fPIC,-fno-gnu-unique")
+    subprocess.run(["cc", PROGRAMS / "opener.c", "-o", tmp_path / "opener", "-ldl"], check=True)
+    assert outcome(run(in_place, tmp_path / "opener", library)) == (0, "13\n13\n", "")
+
+
 def test_a_server_that_goes_is_an_error(build):
     with Server(device_table("cpu")) as server:
         process = waiting(server, build("process"))

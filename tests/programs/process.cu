@@ -36,6 +36,11 @@ int main(int argc, char **argv, char **environment) {
         for (int c; (c = getchar()) != EOF;) fputc(c, stderr);
         return 3;
     }
+    if (mode == "exit") {
+        signal(SIGALRM, [](int) { exit(5); });
+        cudaLaunchHostFunc(0, [](void *) { usleep(100000), kill(getpid(), SIGALRM), pause(); }, nullptr);
+        cudaDeviceSynchronize();
+    }
     if (mode == "wait") return getchar() == EOF ? 0 : through_device(0);
     if (mode == "state") {
         for (int number = 1; number < 32; number++) {

@@ -1,5 +1,6 @@
 """One connection, and all that `cudaDeviceReset` throws away with it."""
 
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -143,15 +144,20 @@ def forget() -> None:
     _current, _connecting = None, threading.RLock()
 
 
-def forget_kernel(host: int) -> None:
+def unload(functions: list[int], units: list[str]) -> None:
+    """If the same code is loaded again, its variables start afresh."""
     if _current is not None:
-        _current.kernels.pop(host, None)
+        for host in functions:
+            _current.kernels.pop(host, None)
+        for unit in units:
+            _current.link.variables.pop(unit, None)
 
 
 def report_at_exit() -> None:
     """Like CUDA, it does not wait for kernels."""
     if _current is not None and not _current.fault:
-        _current.link.wait_until(lambda: False, 0)
+        with contextlib.suppress(RuntimeError):  # a signal's handler may exit in the middle of a wait
+            _current.link.wait_until(lambda: False, 0)
         if error := _current.link.failures.take_unseen(0):
             fail(error)
 

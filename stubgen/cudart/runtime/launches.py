@@ -32,6 +32,7 @@ class Variant:
             context.link, Load(0, entry.symbol, kernel.ptx, (AS_IN_C,), parameters, entry.name[:256])
         )
         self.bound, self.id, self.signature = bound, bound.kernel._id, bound.kernel.signature
+        kernel.module.units.add(bound.traits.unit)
         self.pointers = list(pointers)
         self.scalars = [(index, size) for index, size in enumerate(kernel.sizes) if index not in pointers]
         self.variables = tuple(each._allocation.id for each in bound.variables)
@@ -44,6 +45,7 @@ class Variant:
 class Kernel:
     def __init__(self, context: Context, function: modules.Function) -> None:
         self.entry = entry = function.entry()
+        self.module = function.module
         self.ptx = function.module.image.units[entry.unit]
         self.sizes = [8 if p.kind == "buffer" else int(p.dtype[1:]) * p.lanes for p in entry.parameters]
         self.dynamic_shared_limit: int | None = None  # until the program sets one

@@ -26,6 +26,7 @@ _LINKED = 2
 class Module:
     def __init__(self, wrapper: int) -> None:
         self._wrapper = wrapper
+        self.units: set[str] = set()  # the server's names for those that have been used
 
     @functools.cached_property
     def image(self) -> Image:
@@ -82,9 +83,10 @@ def end_registration(handle: int) -> None:
 def unregister(handle: int) -> None:
     """A library that is loaded later may get the same addresses."""
     module = _modules.pop(handle)
-    for host in [host for host, each in _functions.items() if each.module is module]:
+    functions = [host for host, each in _functions.items() if each.module is module]
+    contexts.unload(functions, list(module.units))
+    for host in functions:
         del _functions[host]
-        contexts.forget_kernel(host)
     for host in [host for host, each in _variables.items() if each.module is module]:
         del _variables[host]
 
@@ -139,6 +141,7 @@ def _make(context: Context, found: _Variable) -> Block:
     ptx = image.units[image.variable(found.symbol).unit]
     traits = LoadedKernel(context.link, Load(0, found.symbol, ptx, (), ())).signature.cuda
     assert traits is not None
+    found.module.units.add(traits.unit)
     managed = {each.symbol for each in _variables.values() if each.module is found.module and each.pointer}
     padded = [
         msgspec.structs.replace(each, nbytes=max(each.nbytes, mmap.PAGESIZE))
