@@ -34,9 +34,9 @@ def run(arguments: argparse.Namespace) -> int:
         for device in before["devices"]:
             print(f"  {plain(device['name'])}: {plain(device['description'])}")
         names = list(demo_programs.PROGRAMS)
-        if not any(device["kind"] == "opencl" for device in before["devices"]):
+        if not any(device["kind"] != "host" for device in before["devices"]):
             names.remove(demo_programs.OWN_KERNEL)
-            print(f"Leaving out {demo_programs.OWN_KERNEL}: it needs an OpenCL device; see `arax doctor`.")
+            print(f"Leaving out {demo_programs.OWN_KERNEL}: it needs a device; see `arax doctor`.")
         print(f"\nRunning {len(names)} programs at once. The first run compiles their kernels.\n", flush=True)
         with ProcessPoolExecutor(len(names), multiprocessing.get_context("spawn")) as pool:
             rows = list(pool.map(_client, [connection.address] * len(names), names))

@@ -9,8 +9,8 @@ import arax_client as arax
 Outcome = tuple[list[arax.Task], bool]
 
 _LIFE = """
-kernel void life(global const uchar *old, global uchar *next, int side) {
-    int x = get_global_id(0), y = get_global_id(1), around = 0;
+__global__ void life(const unsigned char *old, unsigned char *next, int side) {
+    int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y, around = 0;
     for (int dy = -1; dy <= 1; dy++)
         for (int dx = -1; dx <= 1; dx++)
             around += old[(y + dy + side) % side * side + (x + dx + side) % side];
@@ -21,7 +21,7 @@ kernel void life(global const uchar *old, global uchar *next, int side) {
 
 def game_of_life(side: int = 512, generations: int = 200) -> Outcome:
     cells = np.random.default_rng(1).integers(0, 2, (side, side), np.uint8)
-    life, old, new = arax.OpenCLKernel(_LIFE, "life"), arax.asarray(cells), arax.empty_like(cells)
+    life, old, new = arax.RawKernel(_LIFE, "life"), arax.asarray(cells), arax.empty_like(cells)
     tasks = []
     for _ in range(generations):
         tasks.append(life((side // 16, side // 16), (16, 16), (old, new, side)))

@@ -60,7 +60,7 @@ class BoundKernel:
 
 
 class CudaKernel:
-    """With no `ptx` it is an installed one. If it is not `typed`, each call shows which parameters are pointers."""
+    """With no `ptx` it is an installed one. If it is not `typed`, each call shows which are pointers."""
 
     def __init__(
         self, name: str, symbol: str, ptx: str | None, parameters: tuple[Parameter, ...], typed: bool

@@ -9,7 +9,7 @@ from arax_client.task import Task
 
 
 class InstalledKernel:
-    """Made by `kernel(name)`, and called as `k(*args)`. One that stubgen made takes a grid and a block first."""
+    """Made by `kernel(name)`, and called as `k(*args)`. One from stubgen takes a grid and a block first."""
 
     def __init__(self, name: str) -> None:
         self.name = checked_name(name)

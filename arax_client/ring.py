@@ -161,7 +161,8 @@ class Rings:
         return _array_header(0xDD, self._held_count) + self._held if self._held_count else None
 
     def consume(self) -> None:
-        self._held, self._held_count = b"", 0
+        if self._held_count:  # else it holds the first pieces of a large message
+            self._held, self._held_count = b"", 0
 
     def announce_sleep(self) -> bool:
         """Asks for a wake-up on the next message. False means that one has already come."""

@@ -5,7 +5,7 @@ import sys
 
 import arax_client as arax
 from arax_cli.display import print_table
-from benchmarks import clients, programs, tasks
+from benchmarks import clients, cuda_kernels, programs, tasks, whole_programs
 from benchmarks.harness import Bench, Row, serving
 
 GROUPS = {
@@ -16,6 +16,9 @@ GROUPS = {
     "long": programs.long_kernels,
     "transfer": programs.transfers,
     "copy": programs.host_copies,
+    "cuda": cuda_kernels.kernels,
+    "fence": cuda_kernels.overheads,
+    "programs": whole_programs.run,
     "idle": clients.idle,
     "busy": clients.busy,
     "start": clients.start_up,
@@ -27,6 +30,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Time Arax beside its peers.")
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"default: all of {', '.join(GROUPS)}")
     parser.add_argument("--kind", choices=("cuda", "opencl"), help="default: that of the first device")
+    parser.add_argument("--runtime", metavar="NAME", help='an OpenCL runtime, such as "Portable" for PoCL')
     parser.add_argument(
         "--quick", action="store_true", help="only check that each one runs; ignore the times"
     )
@@ -34,7 +38,7 @@ def main() -> int:
     if unknown := set(arguments.groups) - set(GROUPS):
         parser.error(f"no group named {', '.join(sorted(unknown))}")
     rows: list[Row] = []
-    with serving() as address:
+    with serving(arguments.runtime) as address:
         with arax.connect(address):
             devices = [
                 each for each in arax.status()["devices"][1:] if arguments.kind in (None, each["kind"])

@@ -8,10 +8,10 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from arax_server.registry.folders import SHIPPED
 from arax_server.registry.steps import BLOCK
 
-BASICS = SHIPPED / "basics"
+AXPY = Path(__file__).with_name("kernels") / "axpy"
+Sizes = tuple[int, ...]
 Launch = Callable[..., object]
 
 
@@ -23,7 +23,7 @@ class Device(Protocol):
     def get(self, array: Any, host: NDArray[Any]) -> None: ...
     def finish(self) -> None: ...
 
-    def kernel(self, stem: Path, name: str, threads: int, scalar_types: list[Any]) -> Launch:
+    def launcher(self, stem: Path, name: str, grid: Sizes, block: Sizes, scalar_types: list[Any]) -> Launch:
         """From the source file with that stem, with T as float. It takes NumPy scalars."""
 
 
@@ -44,6 +44,7 @@ class PyOpenCL:
         self._cl = pyopencl
         self._context = opencl_platforms.context(info.locator)
         self._queue = self._cl.CommandQueue(self._context)
+        self._programs: dict[Path, Any] = {}
 
     def array(self, host: NDArray[Any]) -> Any:
         return self._cl.Buffer(self._context, self._cl.mem_flags.COPY_HOST_PTR, hostbuf=host)
@@ -57,11 +58,12 @@ class PyOpenCL:
     def finish(self) -> None:
         self._queue.finish()
 
-    def kernel(self, stem: Path, name: str, threads: int, scalar_types: list[Any]) -> Launch:
-        program = self._cl.Program(self._context, source(stem.with_suffix(".cl"))).build()
-        kernel = self._cl.Kernel(program, name)
+    def launcher(self, stem: Path, name: str, grid: Sizes, block: Sizes, scalar_types: list[Any]) -> Launch:
+        if stem not in self._programs:
+            self._programs[stem] = self._cl.Program(self._context, source(stem.with_suffix(".cl"))).build()
+        kernel = self._cl.Kernel(self._programs[stem], name)
         kernel.set_scalar_arg_dtypes(scalar_types)
-        return functools.partial(kernel, self._queue, (threads,), (BLOCK,))
+        return functools.partial(kernel, self._queue, tuple(map(int.__mul__, grid, block)), block)
 
 
 class CuPy:
@@ -84,11 +86,10 @@ class CuPy:
     def finish(self) -> None:
         self._cupy.cuda.Stream.null.synchronize()
 
-    def kernel(self, stem: Path, name: str, threads: int, scalar_types: list[Any]) -> Launch:
+    def launcher(self, stem: Path, name: str, grid: Sizes, block: Sizes, scalar_types: list[Any]) -> Launch:
         kernel = self._cupy.RawKernel(source(stem.with_suffix(".cu")), name)
-        grid, block = (threads // BLOCK,), (BLOCK,)
         return lambda *arguments: kernel(grid, block, arguments)
 
 
 def axpy(device: Device, threads: int) -> Launch:
-    return device.kernel(BASICS, "axpy", threads, [np.float32, None, None, np.int64])
+    return device.launcher(AXPY, "axpy", (threads // BLOCK,), (BLOCK,), [np.float32, None, None, np.int64])

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import statistics
 import subprocess
@@ -12,6 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import arax_client as arax
 from benchmarks import direct
 
 ROOT = Path(__file__).parents[1]
@@ -56,11 +58,16 @@ def versus(
 
 
 @contextlib.contextmanager
-def serving() -> Iterator[str]:
-    """The configuration only installs this folder's kernel."""
+def serving(runtime: str | None = None) -> Iterator[str]:
+    """The configuration only installs this folder's kernel, and if asked picks an OpenCL runtime."""
+    device = (
+        f'[[device]]\nname = "opencl0"\nbackend = "opencl"\nmatch = {json.dumps(runtime)}\n'
+        if runtime
+        else ""
+    )
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         Path(folder, "kernels").symlink_to(ROOT / "benchmarks" / "kernels")
-        Path(folder, "config.toml").write_text('[kernels]\nfolders = ["kernels"]\n')
+        Path(folder, "config.toml").write_text(f'{device}[kernels]\nfolders = ["kernels"]\n')
         address = f"ipc://{folder}/server"
         command = ["-m", "arax_cli", "serve", "--address", address, "--config", f"{folder}/config.toml"]
         with python(*command) as server:
@@ -101,15 +108,22 @@ class Bench:
     def scaled(self, amount: int) -> int:
         return max(amount // 16, 1) if self.quick else amount
 
-    def compare(self, *contenders: Callable[[int], object]) -> list[float]:
+    def compare(self, *contenders: Callable[[int], object], rounds: int = _ROUNDS) -> list[float]:
         """Each one's seconds for one repetition, from its median ratio to the first over rounds of turns."""
         counts = [self._warm_up(each) for each in contenders]
-        rounds = [
+        turns = [
             [_timed(each, count) / count for each, count in zip(contenders, counts, strict=True)]
-            for _ in range(1 if self.quick else _ROUNDS)
+            for _ in range(1 if self.quick else rounds)
         ]
-        first = statistics.median(times[0] for times in rounds)
-        return [first * statistics.median(t[index] / t[0] for t in rounds) for index in range(len(counts))]
+        first = statistics.median(times[0] for times in turns)
+        return [first * statistics.median(t[index] / t[0] for t in turns) for index in range(len(counts))]
+
+    def settle(self, contender: Callable[[int], object]) -> None:
+        """Runs it until the server has built what it wants to, which it does in the background."""
+        for _ in range(0 if self.quick else 2):
+            contender(100)
+            while arax.status()["building"]:
+                time.sleep(0.02)
 
     def _warm_up(self, contender: Callable[[int], object]) -> int:
         """Returns how many repetitions fill a round."""

@@ -17,7 +17,10 @@ def long_kernels(bench: Bench) -> Iterator[Row]:
     device = bench.direct
     size = 1 << 16 if bench.device["in_place"] else 1 << 22
     host = np.zeros(size, np.float32)
-    launch, theirs = device.kernel(_CHURN, "churn", size, [None, np.int32, np.int64]), device.array(host)
+    launch, theirs = (
+        device.launcher(_CHURN, "churn", (size // BLOCK,), (BLOCK,), [None, np.int32, np.int64]),
+        device.array(host),
+    )
 
     def in_process(rounds: int, wait: bool) -> Contender:
         arguments = (theirs, np.int32(rounds), np.int64(size))

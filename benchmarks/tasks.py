@@ -106,7 +106,7 @@ def tiny(bench: Bench) -> Iterator[Row]:
         (f"replayed on {name}", _replayed(axpy, *operands(), queue=pinned), _GRAPH_STEPS, 0.9),
     ]
     if bench.device["kind"] == "opencl":
-        own = arax.OpenCLKernel(direct.source(direct.BASICS.with_suffix(".cl")), "axpy")
+        own = arax.OpenCLKernel(direct.source(direct.AXPY.with_suffix(".cl")), "axpy")
         cases.append(("through a helper", one_by_one(own, (1,), (TINY,), (*operands(), TINY)), 1, 0.3))
     peer, *times = bench.compare(in_process, *(case[1] for case in cases))
     for (how, _, steps, least), seconds in zip(cases, times, strict=True):

@@ -7,7 +7,6 @@ import numpy as np
 from arax_server.registry import Kernel, Operand, Step, step, step_over
 
 NUMBERS = ("float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-SOURCES = ("basics.cl", "basics.cu")
 
 noop = Kernel("noop()", "Does nothing", work=lambda: 0)
 fill = Kernel(
@@ -34,7 +33,7 @@ def noop_on_host() -> None:
     pass
 
 
-@noop.source("noop.cl", "noop.cu")
+@noop.source("noop.cu")
 def plan_noop() -> list[Step]:
     return [step("noop", 1, 1)]
 
@@ -44,7 +43,7 @@ def fill_on_host(out: Any, value: Any) -> None:
     out.fill(value)
 
 
-@fill.source(*SOURCES)
+@fill.source("basics.cu")
 def plan_fill(out: Operand, value: Operand) -> list[Step]:
     return [step_over("fill", out.size, out, value, out.size)]
 
@@ -54,7 +53,7 @@ def copy_on_host(x: Any, out: Any) -> None:
     np.copyto(out, x)
 
 
-@copy.source(*SOURCES)
+@copy.source("basics.cu")
 def plan_copy(x: Operand, out: Operand) -> list[Step]:
     return [step_over("copy", x.size, x, out, x.size)]
 
@@ -64,7 +63,7 @@ def tile_on_host(out: Any, row: Any) -> None:
     np.copyto(out, row)
 
 
-@tile.source(*SOURCES)
+@tile.source("basics.cu")
 def plan_tile(out: Operand, row: Operand) -> list[Step]:
     return [step_over("tile", out.size, out, row, row.size, out.size)]
 
@@ -79,6 +78,6 @@ def axpy_on_host(a: Any, x: Any, y: Any) -> None:
         y[start : start + _CHUNK] += a * x[start : start + _CHUNK]
 
 
-@axpy.source(*SOURCES)
+@axpy.source("basics.cu")
 def plan_axpy(a: Operand, x: Operand, y: Operand) -> list[Step]:
     return [step_over("axpy", x.size, a, x, y, x.size)]

@@ -31,7 +31,7 @@ def bfs_on_host(offsets: Any, edges: Any, depth: Any, level: Any, grew: Any) -> 
     grew[...] = reached.size > 0
 
 
-@bfs.source("graphs.cl", "graphs.cu")
+@bfs.source("graphs.cu")
 def plan_bfs(offsets: Operand, edges: Operand, depth: Operand, level: Operand, grew: Operand) -> list[Step]:
     arguments = (offsets, edges, depth, level, grew, Fault(_BAD_GRAPH), depth.size, edges.size)
     return [step("clear", 1, 1, grew), step_over("bfs", depth.size, *arguments)]

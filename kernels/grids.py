@@ -28,7 +28,6 @@ pathfinder = Kernel(
     work=lambda wall, _: 2 * wall.size + 2000 * wall.shape[0],
 )
 
-_SOURCES = ("grids.cl", "grids.cu")
 _BLOCK = 128
 
 
@@ -51,7 +50,7 @@ def stencil_on_host(x: Any, out: Any, centre: Any, neighbour: Any) -> None:
     out[...] = centre * x + neighbour * (sideways + upright)
 
 
-@stencil.source(*_SOURCES, speed=8)
+@stencil.source("grids.cu", speed=8)
 def plan_stencil(x: Operand, *others: Operand) -> list[Step]:
     return _over_cells("stencil", x, x, *others)
 
@@ -65,7 +64,7 @@ def hotspot_on_host(
     out[...] = temperature + step * (power + flow + (ambient - temperature) * vertical)
 
 
-@hotspot.source(*_SOURCES, speed=8)
+@hotspot.source("grids.cu", speed=8)
 def plan_hotspot(temperature: Operand, *others: Operand) -> list[Step]:
     return _over_cells("hotspot", temperature, temperature, *others)
 
@@ -80,7 +79,7 @@ def pathfinder_on_host(wall: Any, out: Any) -> None:
         np.add(best, row, out=out)
 
 
-@pathfinder.source(*_SOURCES)
+@pathfinder.source("grids.cu")
 def plan_pathfinder(wall: Operand, out: Operand) -> list[Step] | None:
     rows, columns = wall.shape
     if rows > 20_000:

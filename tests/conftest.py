@@ -1,6 +1,5 @@
 import contextlib
 import os
-import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -12,6 +11,10 @@ _COMMON = {"deadline": None, "database": None, "suppress_health_check": list(Hea
 settings.register_profile("seeded", derandomize=True, max_examples=60, **_COMMON)
 settings.register_profile("long", max_examples=2000, **_COMMON)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
+
+
+def pytest_configure(config):
+    os.environ["XDG_CACHE_HOME"] = str(config.rootpath / ".pytest_cache" / "builds")
 
 
 @pytest.fixture(scope="session")
@@ -46,8 +49,7 @@ def cuda_server():
 @pytest.fixture(scope="session")
 def mock_server():
     """The CUDA backend over a stand-in for CuPy. It tests our code, and proves nothing about a GPU."""
-    if not shutil.which("g++"):
-        pytest.skip("the stand-in for CuPy needs g++")
+    opencl_runtime()
     config = device_table("mock", "cuda", match=0) + device_table("mock-twin", "cuda", match=1)
     with Server(config, {"PYTHONPATH": str(TESTS / "mock")}) as server:
         yield server
@@ -96,6 +98,9 @@ device = pytest.fixture(params=["host", "shared", "own1", "pinned", "pocl", "poc
     _on_device
 )
 opencl_device = pytest.fixture(params=["shared", "own1", "pinned", "pocl", "pocl-own"])(_on_device)
+# Those that run CUDA kernels: each compiler once, and then every way that memory is held.
+each_compiler = pytest.fixture(params=["shared", "pocl", "mock", _GPU])(_on_device)
+cuda_device = pytest.fixture(params=["shared", "own1", "pinned", "pocl", "mock", _GPU])(_on_device)
 
 
 @pytest.fixture(

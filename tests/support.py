@@ -71,6 +71,15 @@ def eventually(condition, seconds=20):
     return value
 
 
+def until_proven(launch):
+    """Repeats a launch until the server has built the variant that its proof allows."""
+    for _ in range(2):
+        for _ in range(60):
+            launch()
+        arax.synchronize()
+        eventually(lambda: not arax.status()["building"], 120)
+
+
 def is_alive(pid):
     try:
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"

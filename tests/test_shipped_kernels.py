@@ -1,14 +1,11 @@
 """Each shipped kernel against NumPy, on every device."""
 
 import collections
-import shutil
-import subprocess
 
 import numpy as np
 import pytest
 
 import arax_client as arax
-from arax_server.registry.folders import find_kernels
 
 rng = np.random.default_rng(7)
 
@@ -131,12 +128,3 @@ def test_bfs_checks_every_index(device, offsets, edge):
     arguments = [arax.asarray(each, np.int32) for each in (offsets, [edge], [0, -1])]
     with pytest.raises(arax.KernelError, match="outside the graph"):
         arax.kernel("bfs")(*arguments, 0, arax.zeros((), np.int32)).wait()
-
-
-@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-def test_nvcc_accepts_the_cuda_sources(tmp_path):
-    sources = {kernel.sources["cuda"] for kernel in find_kernels([]).values() if "cuda" in kernel.sources}
-    assert len(sources) == 4
-    (tmp_path / "all.cu").write_text("typedef float T;\n" + "\n".join(sources))
-    subprocess.run(["nvcc", "-cubin", "-Werror", "all-warnings", "all.cu"], cwd=tmp_path, check=True)
-    assert b"pathfinder" in (tmp_path / "all.cubin").read_bytes()

@@ -68,7 +68,7 @@ class Series:
         self._run(batch, scalars)
 
     def waits(self, scalars: bytes) -> bool:
-        if any(part.waits(scalars if own is None else own) for part, own in self._unsure):  # type: ignore[attr-defined]
+        if any(part.waits(scalars if own is None else own) for part, own in self._unsure):
             return True
         self._unsure = [(part, own) for part, own in self._unsure if own is None]
         return False

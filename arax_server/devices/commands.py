@@ -23,6 +23,8 @@ class DeviceInfo(msgspec.Struct, frozen=True):
     max_allocation: int = 1 << 62
     max_block: int = 0
     shared_bytes: int = 0  # for one block
+    units: int = 1  # multiprocessors, or compute units
+    capability: tuple[int, int] = (0, 0)  # of a CUDA device
     cores: tuple[int, ...] = ()
 
 
@@ -30,7 +32,7 @@ class _Item(msgspec.Struct, array_like=True, tag=True, gc=False):
     pass
 
 
-class Source(_Item, frozen=True):
+class Source(msgspec.Struct, array_like=True, tag=True, frozen=True):
     text: str
     options: tuple[str, ...] = ()
     generic: str = ""  # the element type that T stands for

@@ -264,6 +264,8 @@ def list_devices() -> list[DeviceInfo]:
                 memory_bytes=properties["totalGlobalMem"],
                 max_block=properties["maxThreadsPerBlock"],
                 shared_bytes=properties["sharedMemPerBlockOptin"],
+                units=properties["multiProcessorCount"],
+                capability=(properties["major"], properties["minor"]),
             )
         )
     return infos

@@ -41,8 +41,7 @@ class _Board:
 class CudaTarget:
     def __init__(self, backend: Backend, copier: _Copiers) -> None:
         self.info, self._backend, self._copier = backend.info, backend, copier
-        properties = runtime.getDeviceProperties(self.info.locator[1])
-        self.toolchain = f"sm_{properties['major']}{properties['minor']}"
+        self.toolchain = "sm_{}{}".format(*self.info.capability)
 
     def open_binary(self, built: Built) -> Enqueue:
         runtime.setDevice(self.info.locator[1])

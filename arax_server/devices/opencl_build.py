@@ -40,17 +40,6 @@ def build(context: Any, source: Source) -> Any:
     raise LaunchError(log or f"{lines[0]} (options: {' '.join(source.options)})")
 
 
-def build_binary(context: Any, text: str) -> bytes:
-    """Of a translated kernel."""
-    device = context.devices[0]
-    exact = device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
-    return bytes(
-        build(
-            context, Source(text, ("-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(exact)))
-        ).binaries[0]
-    )
-
-
 def _without_spaces(option: str, folders: contextlib.ExitStack) -> str:
     """Runtimes split their options at spaces, and disagree on quoting."""
     if not option.startswith("-I") or re.fullmatch(r"[\w/.-]*", option) or not os.path.isdir(option[2:]):

@@ -6,17 +6,25 @@ import mmap
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+
+from arax_server.devices import opencl_platforms  # first: it sets PyOpenCL up
+
+# isort: split
 import pyopencl as cl
 
-from arax_server.devices import opencl_platforms
+from arax_server.devices import opencl_build
 from arax_server.devices.backend import Window
-from arax_server.devices.commands import DeviceInfo
-from arax_server.devices.fenced.target import Built, Enqueue, Heap
+from arax_server.devices.commands import DeviceInfo, Source
+from arax_server.devices.fenced.target import Built, Enqueue, Heap, Sizes
 from arax_server.devices.fenced.watch import STOP, Board
-from arax_server.ptx.facts import ENTRY, POINTER_ARGUMENTS
+from arax_server.ptx.facts import ENTRY, POINTER_ARGUMENTS, Assumptions, Code
+from arax_server.ptx.ir import PARAMS, WIDTHS
+from arax_server.ptx.kernel import Kernel
+from arax_server.ptx.opencl.writer import Dialect, write_opencl
 
 AS_BYTES = np.dtype("V1")  # to PyOpenCL: pass this argument's bytes as they are
 _ALIGNMENT = 128  # of every home
@@ -52,6 +60,51 @@ class _DeviceBoard:
         queue.flush()
 
 
+def _enqueuer(program: Any, code: Code) -> Enqueue:
+    kernel, kinds = cl.Kernel(program, ENTRY), [each.kind for each in code.arguments]
+    kernel.set_scalar_arg_dtypes(
+        [None if each in (*POINTER_ARGUMENTS, "shared") else AS_BYTES for each in kinds]
+    )
+    shared_at = kinds.index("shared") if "shared" in kinds else None
+    lock = threading.Lock()
+    held: object = None  # the arguments that are set
+    threads: tuple[int, ...] = ()
+
+    def enqueue(batch: Any, arguments: list[Any], grid: Sizes, block: Sizes, shared: int) -> None:
+        nonlocal held, threads
+        with lock:
+            if arguments is not held:
+                if shared_at is not None:
+                    arguments[shared_at] = cl.LocalMemory(shared + 16 - shared % 16)
+                held = None
+                kernel.set_args(*arguments)
+                held, threads = arguments, tuple(map(operator.mul, grid, block))
+            batch.events.append(cl.enqueue_nd_range_kernel(batch.queue, kernel, threads, block))
+
+    return enqueue
+
+
+def build_binary(kernel: Kernel, assumptions: Assumptions, info: DeviceInfo) -> tuple[Code, bytes]:
+    """In the compiler's process. PoCL finishes compiling at a launch, so it gets one that does nothing."""
+    context = opencl_platforms.context(info.locator)
+    dialect = Dialect(info.is_cpu, "PoCL" in info.locator[0])
+    code = write_opencl(kernel, assumptions, dialect)
+    is_exact = context.devices[0].single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT
+    options = ("-w", *["-cl-fp32-correctly-rounded-divide-sqrt"] * bool(is_exact))
+    program = opencl_build.build(context, Source(code.text, options))
+    if dialect.is_pocl and assumptions.block:
+        sizes = {"parameters": -(-kernel.layout.sizes[PARAMS] // 8) * 8}
+        arguments = [
+            None if kind in POINTER_ARGUMENTS else b"\1" * sizes.get(kind, max(WIDTHS[width] // 8, 2))
+            for kind, _, width in code.arguments
+        ]
+        batch, enqueue = SimpleNamespace(queue=cl.CommandQueue(context), events=[]), _enqueuer(program, code)
+        for blocks in (1, 1 << 16):  # it has one form for small grids and one for large
+            enqueue(batch, arguments.copy(), (blocks, 1, 1), assumptions.block, 0)
+        batch.queue.finish()
+    return code, bytes(program.binaries[0])
+
+
 class OpenCLTarget:
     def __init__(self, info: DeviceInfo, context: Any, copy_queue: Callable[[], Any]) -> None:
         self.info, self._context, self._copy_queue = info, context, copy_queue
@@ -59,30 +112,8 @@ class OpenCLTarget:
 
     def open_binary(self, built: Built) -> Enqueue:
         assert built.code is not None
-        kernel = cl.Kernel(cl.Program(self._context, self._context.devices, [built.binary]).build(), ENTRY)
-        kinds = [each.kind for each in built.code.arguments]
-        kernel.set_scalar_arg_dtypes(
-            [None if each in (*POINTER_ARGUMENTS, "shared") else AS_BYTES for each in kinds]
-        )
-        shared_at = kinds.index("shared") if "shared" in kinds else None
-        lock = threading.Lock()
-        held: object = None  # the arguments that are set
-        threads: tuple[int, ...] = ()
-
-        def enqueue(
-            batch: Any, arguments: list[Any], grid: tuple[int, ...], block: tuple[int, ...], shared: int
-        ) -> None:
-            nonlocal held, threads
-            with lock:
-                if arguments is not held:
-                    if shared_at is not None:
-                        arguments[shared_at] = cl.LocalMemory(shared + 16 - shared % 16)
-                    held = None
-                    kernel.set_args(*arguments)
-                    held, threads = arguments, tuple(map(operator.mul, grid, block))
-                batch.events.append(cl.enqueue_nd_range_kernel(batch.queue, kernel, threads, block))
-
-        return enqueue
+        program = cl.Program(self._context, self._context.devices, [built.binary]).build()
+        return _enqueuer(program, built.code)
 
     def locate(self, window: Window) -> tuple[Any, int]:
         if not self.info.in_place:
@@ -92,7 +123,7 @@ class OpenCLTarget:
         return cl.Buffer(self._context, cl.mem_flags.USE_HOST_PTR, hostbuf=host) if host.size else None, start
 
     def heap(self, windows: Sequence[Window]) -> Heap:
-        """OpenCL lets a kernel reach only its arguments, so unless they are in the host's memory they are copied."""
+        """A kernel may reach only its arguments, so windows that are not in the host's memory are copied."""
         if self.info.in_place:
             origin = self._origin
             offsets = [

@@ -88,6 +88,7 @@ def list_devices() -> list[DeviceInfo]:
             max_allocation=device.max_mem_alloc_size,
             max_block=device.max_work_group_size,
             shared_bytes=device.local_mem_size,
+            units=device.max_compute_units,
         )
         for locator, device in devices().items()
     ]

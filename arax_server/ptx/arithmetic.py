@@ -50,9 +50,6 @@ class Arithmetic(Unknowns):
         return scaled(self.new(-(-low // step), high // step), step)
 
     def compute(self, node: Node) -> Form:
-        return wrapped(self._compute(node), node.width)
-
-    def _compute(self, node: Node) -> Form:
         op, width, signed, operands, number = node
         if op == "const":
             return fixed(number)
@@ -75,12 +72,13 @@ class Arithmetic(Unknowns):
         if op == "mul":
             return self._product(left, right, width)
         if op in _BITWISE:
-            return self._bitwise(op, *sorted((left, right), key=len), width)
+            simpler, other = sorted((left, right), key=len)
+            return self._bitwise(op, simpler, other, width)
         if op in ("min", "max"):
             return self._extreme(1 if op == "min" else -1, *(self.integer(each, signed) for each in operands))
         if op in ("shl", "shr"):
             return self._shift(node, value_of(right))
-        return self._divide(op, *(self.integer(each, signed) for each in operands), width)
+        return self._divide(op, self.integer(operands[0], signed), self.integer(operands[1], signed), width)
 
     def _product(self, left: Form, right: Form, width: int) -> Form:
         if len(left) == 1 or len(right) == 1:

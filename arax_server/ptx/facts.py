@@ -10,8 +10,9 @@ ENTRY = "arax_kernel"  # the name of every variant
 POINTER_ARGUMENTS = ("global", "table", "directory", "report")
 STOPPED = 0xFFFFFFFF  # in place of a site, in the first word of a launch's report
 FAULT_OFFSET_AT = 8
-FORGIVEN_AT = 16  # the same two words, for a load that is let off
-REPORT_BYTES = 32
+UNREAD_AT = 16  # where all but the first thread to fault put their offsets
+FORGIVEN_AT = 24  # the same words again, for a load that is let off
+REPORT_BYTES = 48
 
 
 class Node(NamedTuple):
@@ -114,7 +115,7 @@ class Assumptions(msgspec.Struct, frozen=True):
 
     sites: frozenset[int] = frozenset()
     loops: frozenset[int] = frozenset()
-    exact: frozenset[int] = frozenset()  # extensions whose operand is neither negative nor has wrapped
+    exact: frozenset[int] = frozenset()  # nodes that stay within a signed 32-bit integer
     block: tuple[int, ...] = ()
 
     @property
@@ -136,4 +137,4 @@ class Code(msgspec.Struct):
     text: str
     arguments: list[Input]
     shared_bytes: int = 0  # that it needs beside the kernel's own
-    thread_bytes: int = 0  # about how much each thread keeps across a barrier
+    thread_bytes: int = 0  # about how much of the stack each thread takes, where a whole block's must fit

@@ -1,8 +1,8 @@
 """Rewrites a kernel so that it cannot leave its memory, and can be stopped.
 
-An access that fails its check touches nothing, and a load gives zero. The thread carries on, so its barriers
-still match, and reports its first fault when it ends. A loop that may not end looks at the report now and then,
-and leaves once anything is written there.
+An access that fails its check touches nothing, and a load gives zero. The thread carries on, so its
+barriers still match, and reports its first fault when it ends. A loop that may not end looks at the report
+now and then, and leaves once anything is written there.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ import re
 
 from arax_client.protocol import FIRST_ADDRESS, SLOT_BITS
 from arax_server.ptx import opcodes, printf, ssa
-from arax_server.ptx.facts import FAULT_OFFSET_AT, FORGIVEN_AT, REPORT_BYTES, Assumptions
+from arax_server.ptx.facts import FAULT_OFFSET_AT, FORGIVEN_AT, REPORT_BYTES, UNREAD_AT, Assumptions
 from arax_server.ptx.flow import Flow
 from arax_server.ptx.ir import (
     ADDRESSES,
@@ -58,9 +58,14 @@ class _Fence:
             instructions, block.instructions = block.instructions, []
             for instruction in instructions:
                 self._rewrite(instruction, Builder(block.instructions))
-        latches = [loop.latches[0] for n, loop in enumerate(flow.loops) if n not in self._assumptions.loops]
-        for latch in latches if flow.reducible else [source for source, _ in flow.retreating]:
-            self._poll(latch)
+        polled = [loop for number, loop in enumerate(flow.loops) if number not in self._assumptions.loops]
+        nesting = {outer for loop in polled for outer in flow.loops_around(loop.header)[1:]}
+        for loop in polled:
+            # Counting afresh each time is cheaper, as all threads then have the same count.
+            start = self._prologue if loop in nesting else Builder(loop.header.predecessors[0].instructions)
+            self._poll(loop.latches[0], start("mov.u32", POLL_EVERY))
+        for source, _ in () if flow.reducible else flow.retreating:
+            self._poll(source, self._prologue("mov.u32", POLL_EVERY))
         for place, (site, offset) in self._first.items():
             _report(place, site, offset, Builder(kernel.exit.instructions))
         flow.order[0].instructions[:0] = self._prologue.instructions
@@ -104,26 +109,34 @@ class _Fence:
             return self._prologue("add.u64", dynamic, self._static_size(region))
         return Const(self._static_size(region))
 
-    def _access(self, access: Instruction, build: Builder) -> None:
-        nbytes, given = opcodes.access_bytes(access), build.widened(access.sources[0])
-        known = (
-            constant(access.sources[0], self._defined_by)
-            if access.region in (SHARED, LOCAL, PARAMS)
-            else None
+    def _is_fixed_inside(self, access: Instruction) -> bool:
+        if access.region not in (SHARED, LOCAL, PARAMS) or access.op == "wmma":
+            return False
+        region, number = constant(access.sources[0], self._defined_by) or (access.region, 0)
+        offset, nbytes = number * access.scale, opcodes.access_bytes(access)
+        return (
+            region is None
+            and offset % nbytes == 0
+            and 0 <= offset <= self._static_size(access.region) - nbytes
         )
-        if access.site in self._assumptions.sites or (
-            access.region and known and known[0] is None and access.op != "wmma" and known[1] % nbytes == 0
-            and 0 <= known[1] <= self._static_size(access.region) - nbytes
-        ):  # fmt: skip
+
+    def _access(self, access: Instruction, build: Builder) -> None:
+        nbytes, given = opcodes.access_bytes(access), access.sources[0]
+        # Shared and local memory are small, so a negative offset is as wrong as a huge one.
+        is_short = isinstance(given, Value) and given.width == 32 and access.region in (SHARED, LOCAL)
+        given = build("cvt.s64.s32", given) if is_short else build.widened(given)
+        if access.site in self._assumptions.sites or self._is_fixed_inside(access):
             access.sources[0] = given
             build.instructions.append(access)
             return
+        index, given = given, build("mul.lo.u64", given, access.scale) if access.scale > 1 else given
         extent = _matrix_bytes(access, build) if access.op == "wmma" else None
         for result in access.results:
             if result.type != "_":
                 build.add(f"mov.{result.type}", [result], 0)
         missing = build("mov.pred", 1)
         for region in self._kernel.targets.regions[access]:
+            offset: Operand
             if region == TABLE:
                 offset, fits = self._look_up(given, nbytes, extent, build)
             else:
@@ -132,7 +145,7 @@ class _Fence:
             if access.op not in ("ld", "st", "atom", "red"):  # a warp does these together or not at all
                 fits = build("vote.sync.all.pred", fits, -1)
             fits = build("and.pred", fits, missing)
-            sources = [offset, *access.sources[1:]]
+            sources = [index if access.region else offset, *access.sources[1:]]
             build.instructions.append(dataclasses.replace(access, sources=sources, guard=fits, region=region))
             missing = build("xor.pred", missing, fits)
         forgiven = self._kernel.facts.forgives_loads and access.op == "ld" and not opcodes.is_volatile(access)
@@ -141,10 +154,9 @@ class _Fence:
     def _check(
         self, region: Region, offset: Operand, nbytes: int, extent: Value | None, build: Builder
     ) -> Value:
-        if extent:
-            limit = _limit(self._size(region), extent, build)
-        elif (limit := self._limits.get((region, nbytes))) is None:  # type: ignore[assignment]
-            limit = self._limits[region, nbytes] = _limit(self._size(region), Const(nbytes), self._prologue)
+        if not extent and (region, nbytes) not in self._limits:
+            self._limits[region, nbytes] = _limit(self._size(region), Const(nbytes), self._prologue)
+        limit = _limit(self._size(region), extent, build) if extent else self._limits[region, nbytes]
         placed = (
             build("add.u64", offset, self._input("start", region.index_))
             if region.space == "global"
@@ -169,19 +181,23 @@ class _Fence:
         if place not in self._first:
             self._first[place] = self._prologue("mov.u32", 0), self._prologue("mov.u64", 0)
         first_site, first_offset = self._first[place]
-        is_first = build("and.pred", failed, build("setp.eq.u32", first_site, 0))
-        build.add("selp.b32", [first_site], site, first_site, is_first)
-        build.add("selp.b64", [first_offset], offset, first_offset, is_first)
+        is_first = Value("pred")
+        build.add("setp.eq.u32", [is_first], first_site, 0, guard=failed)
+        build.add("selp.b64", [first_offset], offset, first_offset, is_first, guard=failed)
+        build.add("selp.b32", [first_site], site, first_site, is_first, guard=failed)
+        for instruction in build.instructions[-3:]:
+            instruction.is_rare = True
 
-    def _poll(self, latch: Block) -> None:
+    def _poll(self, latch: Block, countdown: Value) -> None:
         again, look, leave, stay = latch.split(len(latch.instructions)), Block(), Block(aborts=True), Block()
-        build, countdown = Builder(latch.instructions), self._prologue("mov.u32", POLL_EVERY)
+        build = Builder(latch.instructions)
         build.add("sub.u32", [countdown], countdown, 1)
         latch.jump(
             look, again, condition=build("setp.eq.u32", build("and.b32", countdown, POLL_EVERY - 1), 0)
         )
         build = Builder(look.instructions)
         trouble = build("or.b32", build("ld.volatile.u32", 0, region=REPORT), self._first.get(0, (0,))[0])
+        look.instructions[0].is_rare = True
         look.jump(leave, stay, condition=build("setp.ne.u32", trouble, 0))
         stay.jump(again)
         leave.jump(self._kernel.exit)
@@ -189,11 +205,16 @@ class _Fence:
 
 def _report(place: int, site: Value, offset: Value, build: Builder) -> None:
     """The first thread to report is the one that is heard."""
-    failed, earlier = build("setp.ne.u32", site, 0), build("mov.u32", 1)
-    build.add("atom.cas.b32", [earlier], place, 0, site, guard=failed, region=REPORT)
-    build.add(
-        "st.u64", [], place + FAULT_OFFSET_AT, offset, guard=build("setp.eq.u32", earlier, 0), region=REPORT
+    failed, earlier, is_first, where = (
+        build("setp.ne.u32", site, 0),
+        Value("b32"),
+        Value("pred"),
+        Value("b64"),
     )
+    build.add("atom.cas.b32", [earlier], place, 0, site, guard=failed, region=REPORT).is_rare = True
+    build.add("setp.eq.u32", [is_first], earlier, 0, guard=failed)
+    build.add("selp.b64", [where], place + FAULT_OFFSET_AT, place + UNREAD_AT, is_first, guard=failed)
+    build.add("st.u64", [], where, offset, guard=failed, region=REPORT)
 
 
 def _limit(size: Operand, extent: Operand, build: Builder) -> Value:
@@ -208,7 +229,7 @@ def _aligned(inside: Value, offset: Operand, nbytes: int, build: Builder) -> Val
 
 
 def _matrix_bytes(access: Instruction, build: Builder) -> Value:
-    """From the first element of a wmma fragment to its last. A stride that would misalign rows fits nowhere."""
+    """From the first element of a wmma fragment to its last. A stride that misaligns rows fits nowhere."""
     shape = re.search(r"\.m(\d+)n(\d+)k(\d+)", access.name)
     if shape is None or not (which := access.pick("a", "b", "c", "d")):
         raise access.error("Arax cannot fence this shape")

@@ -126,7 +126,7 @@ def _reverse_postorder(entry: Block) -> list[Block]:
     """A branch's fall-through comes before its target, as the compiler laid them out."""
     order, seen, stack = [], {entry}, [(entry, iter(entry.successors))]
     while stack:
-        block, successors = stack[-1]
+        successors = stack[-1][1]
         following = next((each for each in successors if each not in seen), None)
         if following is None:
             order.append(stack.pop()[0])

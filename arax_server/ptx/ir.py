@@ -110,7 +110,9 @@ class Instruction:
     form: str = ""  # how the operands are written, as in "{r[0]}|{r[1]}, {s[0]}"; empty for a plain list
     place: str = ""
     guard: Value | None = None
+    is_rare: bool = False  # it hardly ever runs
     region: Region | None = None  # once set on an access, its address is an offset into this
+    scale: int = 1  # the bytes in each unit of that offset
     input: Input | None = None
     site: int = 0  # of an access or a `fail`: what a fault there is reported as
     message: str = ""  # of a `fail`

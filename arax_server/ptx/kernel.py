@@ -45,7 +45,7 @@ class Kernel:
     layout: Layout
     targets: Targets
     facts: Facts
-    extensions: dict[Instruction, list[int]]  # the nodes that stand for an instruction's widened operands
+    parts: dict[Instruction, list[int]]  # the nodes that must be exact for it not to wrap around
 
 
 def analyse(module: Module, entry: str, pointers: Sequence[int], as_in_c: bool = False) -> Kernel:
@@ -76,7 +76,7 @@ def analyse(module: Module, entry: str, pointers: Sequence[int], as_in_c: bool =
     targets = find_targets(flow, len(pointers))
     ssa.remove_unused(flow)
     sites = _number_sites(flow, targets)
-    sliced, extensions = take_slice(flow)
+    sliced, parts = take_slice(flow)
     tuning = function.tuning
     facts = Facts(
         parameters=layout.parameters,
@@ -94,7 +94,7 @@ def analyse(module: Module, entry: str, pointers: Sequence[int], as_in_c: bool =
         sites=sites,
         slice=sliced,
     )
-    return Kernel(module, function, flow, inliner.exit, layout, targets, facts, extensions)
+    return Kernel(module, function, flow, inliner.exit, layout, targets, facts, parts)
 
 
 def constant(operand: Operand, defined_by: dict[Value, Instruction]) -> tuple[Region | None, int] | None:
@@ -120,7 +120,8 @@ def constant(operand: Operand, defined_by: dict[Value, Instruction]) -> tuple[Re
 
 def _read_parameters(flow: Flow, layout: Layout, pointers: list[int], shifts: list[int]) -> None:
     """A parameter at a fixed place becomes an input, or the address of a window."""
-    defined_by, inputs = ssa.definitions(flow), {}
+    defined_by = ssa.definitions(flow)
+    inputs: dict[Input, Value] = {}
     prologue = Builder([])
     for load in [each for block in flow.order for each in block.instructions if each.op == "ld"]:
         region, offset = constant(load.sources[0], defined_by) or (None, 0)

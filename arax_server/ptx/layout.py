@@ -46,7 +46,7 @@ def lay_out(inliner: Inliner, kernel: Function, pointers: int) -> Layout:
         places[variable] = PARAMS, layout.reserve(PARAMS, variable.size, variable.align)
         layout.parameters.append((places[variable][1], variable.size))
     dynamic = [each for each in inliner.uses if each.space == "shared" and each.extern]
-    strides = {}
+    strides: dict[Instruction, int] = {}
     for variable, uses in inliner.uses.items():
         if variable in places or variable in dynamic:
             continue

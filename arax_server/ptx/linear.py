@@ -1,8 +1,8 @@
 """Linear forms over unknown integers, and bounds on them that follow from linear inequalities.
 
-A form maps each unknown to its factor, with the constant under 0. A fact is a form that is never negative. It
-is filed under its newest unknown, and a bound is found by replacing unknowns, newest first, with what facts say
-of them. Every step can only loosen a bound, so giving up early is safe.
+A form maps each unknown to its factor, with the constant under 0. A fact is a form that is never negative.
+It is filed under its newest unknown, and a bound is found by replacing unknowns, newest first, with what
+facts say of them. Every step can only loosen a bound, so giving up early is safe.
 """
 
 import math
@@ -92,6 +92,10 @@ class Unknowns:
     def is_within(self, form: Form, low: int, high: int, known: Known) -> bool:
         return self.upper(form, known, high) <= high and self.lower(form, known, low) >= low
 
+    def _range_fact(self, unknown: int, sign: int) -> Form:
+        """Its upper bound as a fact, or for a negative sign its lower one."""
+        return {0: self.highs[unknown], unknown: -1} if sign > 0 else {0: -self.lows[unknown], unknown: 1}
+
     def _search(self, form: Form, known: Known, enough: float) -> int:
         newest = max(form)
         self._effort -= 1
@@ -99,8 +103,7 @@ class Unknowns:
             return self.span(form)[1]
         factor, best = form[newest], None
         step = math.gcd(*[each for unknown, each in form.items() if unknown])
-        limit = {0: self.highs[newest], newest: -1} if factor > 0 else {0: -self.lows[newest], newest: 1}
-        for fact in (*known.get(newest, ()), *self._definitions[newest], limit):
+        for fact in (*known.get(newest, ()), *self._definitions[newest], self._range_fact(newest, factor)):
             if (fact[newest] < 0) == (factor > 0):
                 common = math.gcd(fact[newest], factor)
                 times = abs(fact[newest]) // common
@@ -123,7 +126,9 @@ class Unknowns:
         fact = {unknown: each // step for unknown, each in fact.items()}
         more: Known | None = known | {newest: (fact, *known.get(newest, ())[:_MOST_FACTS])}
         # What it says of a defined unknown also says something of the older ones in the definition.
-        for definition in self._definitions[newest] if depth else ():
+        for definition in (
+            (*self._definitions[newest], self._range_fact(newest, fact[newest])) if depth else ()
+        ):
             if more is not None and (definition[newest] < 0) != (fact[newest] < 0):
                 combined = plus(scaled(fact, abs(definition[newest])), definition, abs(fact[newest]))
                 more = self.learn(combined, more, depth - 1)

@@ -61,6 +61,8 @@ class Lowering:
             return
         if instruction.op not in opcodes.KNOWN and op != "isspacep":
             raise instruction.error(_WHY_NOT.get(op, "this instruction is not supported"))
+        if "exact" in modifiers:  # Arax's own, which only a proof may give
+            raise instruction.error("this instruction is not supported")
         if op == "cvta":
             instruction.modifiers = tuple(instruction.types)
         if instruction.op in ("ld", "st") and instruction.pick("param", "param::func", "param::entry"):

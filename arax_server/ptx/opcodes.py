@@ -61,7 +61,7 @@ _ACCESS_MODIFIERS = re.compile(
 def operand_types(instruction: Instruction) -> tuple[list[str], list[str]]:
     """Of the results and of the sources, for an instruction in SHAPES."""
     results, sources = instruction.results, instruction.sources
-    types = instruction.types or ["b32"]
+    types = instruction.types
     if instruction.op == "mov" and len(results) + len(sources) > 2:
         part = f"b{WIDTHS[types[0]] // max(len(results), len(sources))}"
         return ([part] * len(results), types) if len(results) > 1 else (types, [part] * len(sources))
@@ -83,6 +83,8 @@ def check_operands(instruction: Instruction) -> None:
         if len(instruction.types) != 1 or instruction.types == ["pred"]:
             raise instruction.error("Arax cannot fence this type")
     if instruction.op in SHAPES:
+        if not instruction.types:
+            raise instruction.error("it has no type")
         results, sources = operand_types(instruction)
         wanted = results + sources if results else []
     elif instruction.op in ("ld", "st", "atom", "red"):

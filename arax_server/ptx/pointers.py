@@ -23,9 +23,10 @@ from arax_server.ptx.ir import (
     Region,
     Value,
 )
-from arax_server.ptx.ssa import definitions
+from arax_server.ptx.ssa import definitions, insert_after
 
 _LINEAR = ("phi", "mov", "selp", "add", "sub", "mad")
+_SYMMETRIC = ("add", "and", "or", "xor", "min", "max")
 _BY_SPACE = {"shared": (SHARED,), "local": (LOCAL,), "param": (PARAMS, LOCAL)}
 
 
@@ -45,9 +46,7 @@ def _carriers(instruction: Instruction) -> list[int]:
         return [0, 1] if op == "selp" else [0] * (count == 1)
     if any(each not in ("b32", "u32", "s32", "b64", "u64", "s64") for each in instruction.types):
         return []
-    carried = {"sub": [0], "cvt": [0], "mad": [2]} | dict.fromkeys(
-        ("add", "and", "or", "xor", "min", "max"), [0, 1]
-    )
+    carried = {"sub": (0,), "cvt": (0,), "mad": (2,)} | dict.fromkeys(_SYMMETRIC, (0, 1))
     return [position for position in carried.get(op, ()) if position < count]
 
 
@@ -165,12 +164,7 @@ class _Offsets:
     def insert(self, flow: Flow) -> None:
         while self._work:
             self._define(*self._work.pop())
-        for block in flow.order:
-            following = [new for phi in block.phis for new in self._after.get(phi, ())]
-            block.phis += [each for each in following if each.op == "phi"]
-            block.instructions = [each for each in following if each.op != "phi"] + [
-                each for old in block.instructions for each in (old, *self._after.get(old, ()))
-            ]
+        insert_after(flow, self._after)
 
     def _define(self, pointer: Value, region: Region) -> None:
         origins, offset = self._origins, self._known[pointer, region]

@@ -12,7 +12,7 @@ from arax_server.ptx.ir import ADDRESSES, REPORT
 from arax_server.ptx.module import Module, parse_module
 
 NAME = "$vprintf"
-USED_AT, TEXT_AT, CAPACITY = 32, 48, 1 << 20  # in a launch's report
+USED_AT, TEXT_AT, CAPACITY = 48, 64, 1 << 20  # in a launch's report
 
 
 def _letters(text: str) -> int:
@@ -72,7 +72,8 @@ end:
 .global .b8 $report[{ADDRESSES[REPORT]}];
 """
 _SPECIFIER = re.compile(
-    rb"%([-+ #0]*+)(\*.{8}|\d*+)(?:\.(\*.{8}|\d*+))?([hlzjtL]*+)(?:([diouxXcpaAeEfFgG])(.{8})|(s)([^\0]*+)\0|%)",
+    rb"%([-+ #0]*+)(\*.{8}|\d*+)(?:\.(\*.{8}|\d*+))?([hlzjtL]*+)"
+    rb"(?:([diouxXcpaAeEfFgG])(.{8})|(s)([^\0]*+)\0|%)",
     re.DOTALL,
 )
 _MOST_PADDING = 4096

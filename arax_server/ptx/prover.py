@@ -52,6 +52,12 @@ def prove(sliced: Slice, launch: Launch, most_steps: int) -> Proof:
     return Proof(assumptions, totals[-1], prover.ranges)
 
 
+def _may_be_exact(node: Node) -> bool:
+    if node.op == "extend":
+        return node.number == 32 and not node.signed
+    return node.width == 32 and node.op in ("add", "sub", "mul", "shl")
+
+
 class _Prover(Arithmetic):
     def __init__(self, sliced: Slice, launch: Launch) -> None:
         super().__init__(sliced.nodes)
@@ -87,7 +93,23 @@ class _Prover(Arithmetic):
             form = self.new(0, MAX_ADDRESS)
         else:
             form = self.compute(node)
+            if self._is_exact(node, form):
+                self.exact.append(index)
         self.forms[index] = wrapped(form, width)
+
+    def _is_exact(self, node: Node, form: Form) -> bool:
+        """Whether signed 32-bit arithmetic gives this, not yet wrapped, result with no overflow."""
+        if not _may_be_exact(node):
+            return False
+        low, high = limits(32, True)
+        operands = [self.forms[each] for each in node.operands]
+        if node.op == "extend":
+            return self.is_within(operands[0], 0, high, self.known)
+        if node.op in ("mul", "shl") and len(operands[1]) > 1 and (node.op == "shl" or len(operands[0]) > 1):
+            return False
+        if node.op == "shl" and not 0 <= operands[1][0] < 31:
+            return False
+        return all(self.is_within(each, low, high, self.known) for each in (*operands, form))
 
     def read(self, block: SliceBlock) -> None:
         position = len(self._known_at)
@@ -101,6 +123,7 @@ class _Prover(Arithmetic):
         if position and not ways_in:
             self._known_at.append(None)
             self.safe += [access.site for access in block.accesses]
+            self.exact += [each for each in block.nodes if _may_be_exact(self.nodes[each])]
             return
         if position:
             self.known = (

@@ -13,6 +13,13 @@ _PLAIN = {"pred", *(kind + str(bits) for kind in "bus" for bits in (8, 16, 32, 6
 _DIRECT = ("add", "sub", "and", "or", "xor", "shl", "shr", "div", "rem", "min", "max")
 _MODELLED = (*_DIRECT, "mov", "cvt", "neg", "not", "abs", "mul", "mad", "selp", "setp", "bfe")
 _VARYING = ("tid", "ctaid", "any", "address", "phi")
+# What these become where the numbers are small. A compiler vectorises far better if nothing can wrap around.
+WITHOUT_WRAPPING = {
+    **{f"{op}.{sign}32": f"{op}.exact.s32" for op in ("add", "sub", "mul.lo", "mad.lo") for sign in "su"},
+    "shl.b32": "shl.exact.s32",
+    "cvt.u64.u32": "cvt.s64.s32",
+    "mul.wide.u32": "mul.wide.s32",
+}
 _MOST_NODES = 20_000
 _MOST_TERMS = 64
 
@@ -43,7 +50,7 @@ class _Slicer:
         self.flow = flow
         self.nodes: list[Node] = []
         self.home: list[Block | None] = []  # None for what is the same throughout a launch
-        self.extensions: defaultdict[Instruction, list[int]] = defaultdict(list)
+        self.parts: dict[Instruction, list[int]] = {}
         self.of: dict[Value, int] = {}
         self.block = flow.order[0]
         self._shared: dict[Node, int] = {}
@@ -90,12 +97,10 @@ class _Slicer:
         elif _is_modelled(instruction):
             (kind,), kinds = opcodes.operand_types(instruction)
             sources = list(map(self.read, instruction.sources, kinds))
-            before = len(self.nodes)
             node = self._compute(instruction, WIDTHS[kind], kinds[0][0] == "s", sources)
             self.of[first] = self.resized(node, first.width, kind[0] == "s")
-            self.extensions[instruction] = [
-                each for each in range(before, len(self.nodes)) if self.nodes[each].op == "extend"
-            ]
+            if instruction.name in WITHOUT_WRAPPING and self.home[node]:
+                self.parts[instruction] = _parts(self.nodes, node, sources)
         else:
             kind = instruction.types[0] if op == "ld" else ""
             for result in instruction.results:
@@ -140,6 +145,14 @@ class _Slicer:
         if source.condition is None:
             return Edge(position)
         return Edge(position, self.of[source.condition], target is source.successors[0])
+
+
+def _parts(nodes: list[Node], result: int, sources: list[int]) -> list[int]:
+    """The nodes that one instruction has become."""
+    found = [] if result in sources else [result]
+    for node in found:
+        found += [each for each in nodes[node].operands if each not in sources]
+    return [each for each in found if nodes[each].width == 32 or nodes[each].op == "extend"]
 
 
 class _LoopReader:
@@ -300,4 +313,4 @@ def take_slice(flow: Flow) -> tuple[Slice | None, dict[Instruction, list[int]]]:
     ]
     readers = [(loop, _LoopReader(slicer, loop, phis[loop.header])) for loop in flow.loops]
     loops = [SliceLoop(loop.start, numbers[loop.outer], r.steps, r.scalings, r.tests) for loop, r in readers]
-    return Slice(slicer.nodes, homed[None], blocks, loops), slicer.extensions
+    return Slice(slicer.nodes, homed[None], blocks, loops), slicer.parts

@@ -146,6 +146,16 @@ def definitions(flow: Flow) -> dict[Value, Instruction]:
     }
 
 
+def insert_after(flow: Flow, added: dict[Instruction, list[Instruction]]) -> None:
+    """Puts new instructions, phis too, straight after the old ones that they are filed under."""
+    for block in flow.order:
+        following = [new for phi in block.phis for new in added.get(phi, ())]
+        block.phis += [each for each in following if each.op == "phi"]
+        block.instructions = [each for each in following if each.op != "phi"] + [
+            each for old in block.instructions for each in (old, *added.get(old, ()))
+        ]
+
+
 def remove_unused(flow: Flow) -> None:
     """Registers may have several definitions here."""
     writers = defaultdict(list)

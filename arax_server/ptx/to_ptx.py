@@ -106,15 +106,16 @@ class _Writer:
             return f"ld.param.b{instruction.results[0].width} {results[0]}, [{self._argument(wanted)}];"
         if op == "special":
             return f"mov.{instruction.types[0]} {results[0]}, %{instruction.modifiers[0]};"
-        if op in opcodes.BARRIERS:
-            _check_barrier(instruction)
         kinds = opcodes.operand_types(instruction)[1] if op in opcodes.SHAPES else []
         kinds += [instruction.types[0] if op in ("st", "atom", "red") else ""] * len(instruction.sources)
         sources = list(map(self._text, instruction.sources, kinds))
         before = ""
-        if "sync" in instruction.modifiers and (op in opcodes.WARP_OPS or "warp" in instruction.modifiers):
-            if sources[-1] not in ("4294967295", "18446744073709551615"):  # one without this lane is illegal
-                before, sources[-1] = f"mov.u32 %t0, %lanemask_eq; or.b32 %t0, %t0, {sources[-1]}; ", "%t0"
+        if op in opcodes.BARRIERS and "warp" not in instruction.modifiers:
+            _check_barrier(instruction)
+            if sources[0] != "0":
+                before, sources[0] = f"and.b32 %t0, {sources[0]}, 15; ", "%t0"
+        elif _may_leave_out_own_lane(instruction):
+            before, sources[-1] = f"mov.u32 %t0, %lanemask_eq; or.b32 %t0, %t0, {sources[-1]}; ", "%t0"
         if region:
             before = f"add.u64 %place, {self._base(region)}, {self._text(instruction.sources[0], 'b64')}; "
             name, sources[0] = _placed(instruction, region), "%place" if instruction.form else "[%place]"
@@ -167,13 +168,14 @@ def _placed(access: Instruction, region: Region) -> str:
     return ".".join((access.op, *kept[: 2 * at], space, *kept[2 * at :]))
 
 
+def _may_leave_out_own_lane(instruction: Instruction) -> bool:
+    """Such a mask is an illegal instruction."""
+    has_mask = "sync" in instruction.modifiers and instruction.op in opcodes.WARP_OPS | opcodes.BARRIERS
+    return has_mask and instruction.sources[-1] not in (Const(-1), Const(0xFFFFFFFF))
+
+
 def _check_barrier(barrier: Instruction) -> None:
     """A wrong number here would end the whole context."""
-    if "warp" in barrier.modifiers:
-        return
-    numbers = barrier.sources[:-1] if "red" in barrier.modifiers else barrier.sources
-    values = [each.bits if isinstance(each, Const) else -1 for each in numbers]
-    if not (
-        values and 0 <= values[0] < 16 and all(0 < count <= 1024 and count % 32 == 0 for count in values[1:])
-    ):
-        raise barrier.error("a barrier's number and its count of threads must be constants, and valid")
+    counts = barrier.sources[1 : -1 if "red" in barrier.modifiers else None]
+    if not all(isinstance(each, Const) and 0 < each.bits <= 1024 and each.bits % 32 == 0 for each in counts):
+        raise barrier.error("a barrier's count of threads must be a constant multiple of 32")

@@ -158,12 +158,12 @@ def _plan_cuda(call: Call, kernel: Launchable, geometry: tuple[int, ...]) -> int
     if len(geometry) != 7 or 0 in geometry[3:6]:
         raise ValueError("geometry is a grid (3), a block (3), and the size of dynamic shared memory")
     check_cuda_geometry(kernel.signature, geometry[:3], geometry[3:6])
-    arguments = (*map(Operand, range(len(kernel.signature.parameters))), Local(geometry[6]))
+    arguments: list[Argument] = [Operand(index) for index in range(len(kernel.signature.parameters))]
+    arguments.append(Local(geometry[6]))
     source = kernel.programs[""].code["cuda"]
     assert isinstance(source, Source)
-    call.steps = dict.fromkeys(
-        ("cuda", "opencl"), [Step(source.describe, geometry[:3], geometry[3:6], arguments)]
-    )
+    steps = [Step(source.describe, geometry[:3], geometry[3:6], tuple(arguments))]
+    call.steps = {"cuda": steps, "opencl": steps}
     return min(math.prod(geometry[:6]), 1 << 62)
 
 

@@ -2,14 +2,14 @@
 
 It is as unforgiving as it can be: a stream runs nothing until someone waits for it, new memory is dirty,
 freed memory is scribbled on, copies must start from pinned memory, and work must go to the current device.
-Kernels are built by g++ and run thread after thread, so they may not use barriers.
+The PTX of a module runs as any PTX does on an OpenCL device, under a second fence that knows only the
+allocations: so a fenced kernel that leaves its memory is an illegal access here too.
 """
 
 import ctypes
+import functools
 import itertools
-import re
-import subprocess
-import tempfile
+import sys
 import threading
 import time
 import weakref
@@ -18,19 +18,22 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from arax_client.addresses import Addresses
+from arax_client.signature import Layout, Parameter
+from arax_server.devices.backend import Window, open_backend
+from arax_server.devices.commands import Scalar, Source
+from arax_server.registry.steps import Local, Operand, Step
+
 _MEMORY_BYTES = 1 << 30
 _state = threading.local()
 _handles = weakref.WeakValueDictionary()
 _new_handle = itertools.count(1).__next__
 _page_locked = {}  # address -> size
-_on_device = {}
+_on_device = weakref.WeakValueDictionary()  # address -> memory
+_addresses = Addresses()
 
 
 class CUDARuntimeError(RuntimeError):
-    pass
-
-
-class CompileException(Exception):
     pass
 
 
@@ -93,21 +96,32 @@ class Event:
 
 
 class _Pointer:
-    def __init__(self, memory, offset=0):
-        self.memory, self.offset, self.ptr = memory, offset, memory.ctypes.data + offset
+    def __init__(self, memory, start, offset=0):
+        self.memory, self.start, self.offset, self.ptr = memory, start, offset, start + offset
 
     def __add__(self, offset):
-        return _Pointer(self.memory, self.offset + offset)
+        return _Pointer(self.memory, self.start, self.offset + offset)
 
 
-def _malloc(nbytes):
-    if sum(_on_device.copy().values()) + nbytes > _MEMORY_BYTES:
+def _malloc(nbytes, kind=_Pointer):
+    if sum(each.size for each in _on_device.copy().values()) + nbytes > _MEMORY_BYTES:
         raise MemoryError(f"Out of memory allocating {nbytes:,} bytes")
-    store = np.full(nbytes, 0xA5, np.uint8)
-    memory = np.frombuffer(store.data, np.uint8)
-    _on_device[memory.ctypes.data] = nbytes
-    weakref.finalize(memory, lambda: (store.fill(0xDD), _on_device.pop(store.ctypes.data)))
-    return _Pointer(memory)
+    store = np.full(nbytes + 256, 0xA5, np.uint8)
+    memory = np.frombuffer(store.data, np.uint8, nbytes, -store.ctypes.data % 256)
+    with _addresses.lock:
+        lease = _addresses.lease(nbytes)
+    _on_device[lease.address] = memory
+    weakref.finalize(memory, lambda: (store.fill(0xDD), lease))
+    return kind(memory, lease.address)
+
+
+def _on_host(address, nbytes):
+    """Where the bytes at a device's address, or at a pinned one, really are."""
+    if (memory := _on_device.get(address >> 32 << 32)) is not None:
+        assert address % (1 << 32) + nbytes <= memory.size
+        return memory.ctypes.data + address % (1 << 32)
+    assert any(start <= address <= start + size - nbytes for start, size in _page_locked.copy().items())
+    return address
 
 
 def _alloc_pinned(nbytes):
@@ -117,9 +131,7 @@ def _alloc_pinned(nbytes):
 
 
 def _copy(target, source, nbytes, _kind, stream):
-    known = _page_locked | _on_device
-    for address in (target, source):
-        assert any(start <= address <= start + size - nbytes for start, size in known.items()), "not pinned"
+    target, source = _on_host(target, nbytes), _on_host(source, nbytes)
     _handles[stream].add(lambda: ctypes.memmove(target, source, nbytes))
 
 
@@ -134,70 +146,57 @@ class _Array(_Pointer):
 
 
 def zeros(shape, dtype):
-    return _Array(np.zeros(shape, dtype))
+    array = _malloc(shape * np.dtype(dtype).itemsize, _Array)
+    array.memory.fill(0)
+    array.stream_ordered = True
+    return array
 
 
-_ENTRY = re.compile(r"__global__\s+void\s+(\w+)")
-_CUDA_IN_CPP = """
-#include <cstddef>
-#include <utility>
-#define __global__
-#define __device__
-static thread_local struct { unsigned x; } blockIdx, blockDim, threadIdx;
-template <class... A, size_t... I>
-int run(void (*f)(A...), unsigned grid, unsigned block, void **a, size_t *sizes, std::index_sequence<I...>) {
-    if (((sizes[I] != sizeof(A)) || ...) || sizes[sizeof...(A)]) return 1;
-    blockDim.x = block;
-    for (blockIdx.x = 0; blockIdx.x < grid; blockIdx.x++)
-        for (threadIdx.x = 0; threadIdx.x < block; threadIdx.x++) f(*(A *)a[I]...);
-    return 0;
-}
-template <class... A> auto indices(void (*)(A...)) { return std::index_sequence_for<A...>(); }
-#define ENTRY(f) extern "C" int run_##f(unsigned g, unsigned b, void **a, size_t *s) \\
-    { return run(f, g, b, a, s, indices(f)); }
-"""
+@functools.cache
+def _processor():
+    from arax_server.devices.opencl_platforms import list_devices
+
+    return open_backend(next(each for each in list_devices() if each.is_cpu))
 
 
-class RawModule:
-    def __init__(self, code, options):
-        entries = "".join(f"\nENTRY({name})" for name in _ENTRY.findall(code))
-        with tempfile.NamedTemporaryFile(suffix=".so") as file:
-            command = [
-                "g++",
-                "-std=c++17",
-                "-O1",
-                "-fwrapv",
-                "-shared",
-                "-fPIC",
-                "-xc++",
-                "-",
-                "-o",
-                file.name,
-            ]
-            built = subprocess.run(
-                command, input=_CUDA_IN_CPP + code + entries, capture_output=True, text=True
-            )
-            if built.returncode:
-                raise CompileException(built.stderr)
-            self._library = ctypes.CDLL(file.name)
+class Module:
+    def load(self, cubin):
+        assert cubin.startswith(b"\x7fELF")
+        self._code = sys._getframe(1).f_locals["built"].code  # what the cubin was assembled from
 
     def get_function(self, name):
-        entry, device = self._library[f"run_{name}"], _current()
-
-        def launch(grid, block, arguments, shared_mem, stream):
-            assert (grid[1:], block[1:], stream.device) == ((1, 1), (1, 1), device)
-            values = [np.array([a.ptr]) if isinstance(a, _Pointer) else a.copy() for a in arguments]
-            assert all(value.size == 1 for value in values)
-            temporaries = [each for each in arguments if getattr(each, "stream_ordered", False)]
-            stream.add(lambda: _run(entry, grid[0], block[0], values, temporaries))
-
-        return SimpleNamespace(kernel=launch)
+        return _Function(self._code, name)
 
 
-def _run(entry, grid, block, values, _kept):
-    addresses = np.array([value.ctypes.data for value in values] + [0])
-    sizes = np.array([value.nbytes for value in values] + [0])
-    assert not entry(grid, block, addresses.ctypes, sizes.ctypes), "arguments of the wrong sizes"
+class _Function:
+    def __init__(self, code, name):
+        from arax_server.ptx.module import parse_module
+
+        _register(self)
+        self._name, self.most_shared = name, 48 << 10
+        self._sizes = [each.size for each in parse_module(code.text).functions[name].parameters]
+        parameters = tuple(Parameter("", "scalar", f"V{size}") for size in self._sizes)
+        self._program, _ = _processor().load(Source(code.text, (), "", "", "ptx", (name,), parameters))
+
+    def __call__(self, grid, block, arguments, shared, stream):
+        values = [
+            each.tobytes() if isinstance(each, np.ndarray) else getattr(each, "ptr", 0).to_bytes(8, "little")
+            for each in arguments
+        ]
+        assert ([len(each) for each in values], stream.device) == (self._sizes, self.device)
+        assert shared <= self.most_shared
+        temporaries = [each for each in arguments if getattr(each, "stream_ordered", False)]
+        step = Step(self._name, grid, block, (*map(Operand, range(len(values))), Local(shared)))
+        stream.add(lambda: self._run(step, b"".join(values), temporaries))
+
+    def _run(self, step, scalars, _kept):
+        starts = itertools.accumulate(self._sizes, initial=0)
+        operands = [Scalar(start, f"V{size}") for start, size in zip(starts, self._sizes, strict=False)]
+        for address, memory in _on_device.copy().items():
+            operands.append(Window(memory, 0, Layout("u1", memory.shape, False), True, address))
+        launcher = _processor().prepare(self._program, [step], operands)
+        if errors := _processor().start(threading.get_ident(), [launcher], [scalars], None)()[1]:
+            raise CUDARuntimeError(f"cudaErrorIllegalAddress: {errors}")
 
 
 def _alloc_on_stream(nbytes):
@@ -212,6 +211,10 @@ def _properties(ordinal):
         "uuid": bytes([ordinal + 1] * 16),
         "totalGlobalMem": _MEMORY_BYTES,
         "maxThreadsPerBlock": 1024,
+        "sharedMemPerBlockOptin": 100 << 10,
+        "multiProcessorCount": 2,
+        "major": 9,
+        "minor": 0,
     }
 
 
@@ -221,7 +224,8 @@ cuda = SimpleNamespace(
     MemoryPool=lambda: SimpleNamespace(malloc=_malloc),
     alloc=_alloc_on_stream,
     alloc_pinned_memory=_alloc_pinned,
-    compiler=SimpleNamespace(CompileException=CompileException),
+    function=SimpleNamespace(Module=Module),
+    driver=SimpleNamespace(funcSetAttribute=lambda ptr, _, size: setattr(_handles[ptr], "most_shared", size)),
     runtime=SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
         memcpyDefault=4,
@@ -237,7 +241,7 @@ cuda = SimpleNamespace(
         memcpyAsync=_copy,
         memcpyPeerAsync=lambda target, _, source, __, size, stream: _copy(target, source, size, 4, stream),
         memsetAsync=lambda address, value, size, stream: _handles[stream].add(
-            lambda: ctypes.memset(address, value, size)
+            functools.partial(ctypes.memset, _on_host(address, size), value, size)
         ),
     ),
 )

@@ -39,7 +39,11 @@ class _Compiler:
             command = python_command("arax_server.devices.fenced.compiler", theirs.fileno(), os.getpid())
             environment = {"OPENBLAS_NUM_THREADS": "1", **os.environ}
             self._process = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], stdin=subprocess.DEVNULL, env=environment
+                command,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env=environment,
             )
         self._process.wait()
 

@@ -21,7 +21,6 @@ from arax_server.ptx.facts import Assumptions, Facts
 from arax_server.ptx.ir import PtxError
 from arax_server.ptx.kernel import Kernel, analyse
 from arax_server.ptx.module import Module, parse_module
-from arax_server.ptx.opencl.writer import write_opencl
 from arax_server.ptx.to_ptx import write_ptx
 
 _IDLE_SECONDS = 10
@@ -67,13 +66,9 @@ def build(job: Job) -> Built:
         built.code = write_ptx(kernel, job.assumptions)
         built.binary = assemble(built.code.text, job.toolchain)
     else:
-        from arax_server.devices import opencl_platforms
+        from arax_server.devices.opencl_fenced import build_binary
 
-        # isort: split
-        from arax_server.devices.opencl_build import build_binary
-
-        built.code = write_opencl(kernel, job.assumptions, job.device.is_cpu)
-        built.binary = build_binary(opencl_platforms.context(job.device.locator), built.code.text)
+        built.code, built.binary = build_binary(kernel, job.assumptions, job.device)
         built.code.text = ""
     return built
 
@@ -135,7 +130,6 @@ def _variables(module: Module, names: list[str]) -> tuple[ModuleVariable, ...]:
 
 def main(descriptor: int, parent: int) -> None:
     die_with_parent(parent)
-    os.nice(5)
     gc.set_threshold(200_000)
     connection = Connection(descriptor)
     while connection.poll(_IDLE_SECONDS):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import math
+import resource
 import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -28,7 +29,8 @@ from arax_server.registry.steps import Constant, Fault, Local, Operand, Scratch,
 
 _MOST_PLANS = 256
 _QUICK_PROOF_SECONDS = 1e-3  # a longer one is not made on the loop's thread
-_CPU_STACK_BYTES = 3 << 20  # a CPU runtime keeps a block's registers and local memory on one thread's stack
+# Most of a new thread's stack. PoCL keeps a whole block's variables there, and crashes if they do not fit.
+_CPU_STACK_BYTES = max(resource.getrlimit(resource.RLIMIT_STACK)[0], 2 << 20) * 3 // 4
 _word = struct.Struct("<I").pack
 _long = struct.Struct("<Q").pack
 
@@ -97,7 +99,10 @@ class FencedLaunch:
         self._last: tuple[bytes | None, _Plan, list[Any]] = (None, None, [])  # type: ignore[assignment]
 
     def _bind(self, others: list[Window]) -> dict[tuple[str, int], Any]:
-        inputs: dict[tuple[str, int], Any] = {("dynamic_shared", 0): _word(self._dynamic)}
+        inputs: dict[tuple[str, int], Any] = {
+            ("dynamic_shared", 0): _word(self._dynamic),
+            ("skip", 0): _word(0),
+        }
         for axis in range(3):
             inputs |= {("nctaid", axis): _word(self._grid[axis]), ("first_block", axis): _word(0)}
         heap, offsets = self._heap, iter(self._heap.offsets[len(others) :] if self._heap else ())
@@ -189,9 +194,9 @@ class FencedLaunch:
         info, code = self._target.info, variant.code
         if (needed := self._regions[SHARED][1] + code.shared_bytes) > info.shared_bytes:
             raise LaunchError(f"it needs {needed:,} bytes of shared memory; there are {info.shared_bytes:,}")
-        if info.is_cpu and (needed := code.thread_bytes * math.prod(self._block)) > _CPU_STACK_BYTES:
+        if (needed := code.thread_bytes * math.prod(self._block)) > _CPU_STACK_BYTES:
             raise LaunchError(
-                f"a block needs about {needed:,} bytes for its threads' own variables, and a CPU has room for "
+                f"a block needs about {needed:,} bytes for its threads' variables, and PoCL has room for "
                 f"{_CPU_STACK_BYTES:,}: use smaller blocks"
             )
 
@@ -252,7 +257,7 @@ def _parameter_block(
 
 
 def _directory(windows: list[Window], heap: Heap) -> bytes:
-    rows = {}
+    rows: dict[int, bytes] = {}
     for window, offset in zip(windows, heap.offsets, strict=False):
         start, nbytes = window.address - FIRST_ADDRESS, window.layout.nbytes
         row = struct.pack("<3Q", window.address, nbytes, offset).ljust(DIRECTORY_ROW, b"\0")

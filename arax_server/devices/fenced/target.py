@@ -35,8 +35,9 @@ class Heap(NamedTuple):
     use: Callable[[Any], AbstractContextManager[Any]]  # takes a batch, and gives the memory for one launch
 
 
+Sizes = tuple[int, ...]
 # Takes a batch, the arguments (the same list while they do not change), a grid, a block and shared bytes.
-Enqueue = Callable[[Any, list[Any], tuple[int, ...], tuple[int, ...], int], None]
+Enqueue = Callable[[Any, list[Any], Sizes, Sizes, int], None]
 
 
 class Target(Protocol):

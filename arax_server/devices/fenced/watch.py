@@ -125,8 +125,9 @@ class Watch:
         return position in self._stopped or any(any(board.read(offset, 4)) for _, board, offset, _ in claims)
 
     def collect(self, errors: dict[int, str]) -> tuple[bytes, dict[int, str]]:
-        """Once the run has ended: adds its faults, and returns what it printed and the loads that it was let off."""
-        printed, warnings = bytearray(), {}
+        """Once the run has ended: adds its faults, and returns what it printed and its stray loads."""
+        printed = bytearray()
+        warnings: dict[int, str] = {}
         with self._lock:
             claims, self._claims = self._claims, []
         contents = {board: board.read(0, _BOARD_BYTES) for board in self._shared}

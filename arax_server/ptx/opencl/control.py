@@ -8,10 +8,20 @@ from collections.abc import Callable, Iterator, Sequence
 from arax_server.ptx.flow import Flow, Loop, reach
 from arax_server.ptx.ir import Block
 from arax_server.ptx.opencl.divergence import Plan
-from arax_server.ptx.opencl.meetings import ARRAYS, Meeting
+from arax_server.ptx.opencl.meetings import Meeting
 
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE);"
+END = "return;"
 _GONE = "-1"  # as the `next` block of a thread that has ended
+
+
+def _vote(holds: str, choice: str = "0") -> str:
+    """A stamp is never cleared: it goes out of date."""
+    return f"round++; if ({holds}) stamps[round & 1][{choice}] = round; {BARRIER}"
+
+
+def _was_voted(choice: int = 0) -> str:
+    return f"stamps[round & 1][{choice}] == round"
 
 
 class Control:
@@ -58,62 +68,66 @@ class Control:
         for zone in plan.zones:
             lines += _Zone(self, plan, zone).lines(jump)
         for block in [each for each in order if each not in zone_of]:
-            start = (
-                [*self._meet(block, "true"), *self._meetings[block].collect]
-                if block in self._meetings
-                else []
-            )
-            code = self._block(block, "b", jump, start)
-            lines += (
-                [*code[:-1], *self._agree(block, plan, "true"), code[-1]]
-                if block.successors
-                else [*code, "return;"]
-            )
+            meeting = self._meetings.get(block)
+            start = [*self._meet(block, "true"), *meeting.collect] if meeting else []
+            lines += self._block(block, "b", jump, [*start, *self._agree(block, plan, "true")])
+            lines += [END] * (not block.successors)
         return lines
 
     def _agree(self, block: Block, plan: Plan, present: str) -> list[str]:
+        """Such a block has nothing but its branch."""
         if block not in plan.agreed:
             return []
-        return [
-            f"round++; if ({present}) stamps[round & 1][{self._conditions[block]}] = round; {BARRIER}",
-            f"if (stamps[round & 1][0] == round && stamps[round & 1][1] == round) {{ {self._report_deadlock()} return; }}",
-        ]
+        both = f"{_was_voted(0)} && {_was_voted(1)}"
+        return [_vote(present, self._conditions[block]), f"if ({both}) {{ {self._report_deadlock()} {END} }}"]
 
-    def one_by_one(self) -> list[str]:
-        """Each thread runs to its next meeting, and waits there over rounds until its partners have come."""
+    def one_by_one(self) -> tuple[list[str], list[str]]:
+        """The bodies of a function that runs a thread to its next meeting, and of the kernel that calls it.
+
+        A thread waits over rounds until its partners have come. Its `tag` names what it waits for, or is 0
+        once it has ended.
+        """
+        posted, kinds = sorted(self.arrays), {"block": 1, "loose": 2}
         self.arrays.add("tags")
-        kinds = {"block": 1, "loose": 2}
-        lines = ["for (bool moves = true;;) {", "if (!moves) goto settle;"]
-        lines += [f"if (next == {self._at[block]}) goto met{self._at[block]};" for block in self._meetings]
+        advance = [
+            f"if (own->resume == {self._at[each]}) goto met{self._at[each]};" for each in self._meetings
+        ]
         for block in self._flow.order:
             start, at = [], self._at[block]
             if meeting := self._meetings.get(block):
                 kind = kinds.setdefault(meeting.name or meeting.scope, len(kinds) + 1)
-                start += [
-                    f"own_{array} = {meeting.posts.get(array, 0)};"
-                    for array in sorted(self.arrays - {"tags"})
-                ]
                 tag = f"upsample({kind}u, (uint){at if meeting.scope == 'loose' else meeting.mask})"
-                start += [f"tag = {tag}; next = {at}; goto settle;", f"met{at}:;", *meeting.collect]
-            lines += self._block(block, "b", lambda target: f"goto b{self._at[target]};", start)
-            lines += ["tag = 0; goto settle;"] * (not block.successors)
-        posts = [f"{each}[turn][thread] = tag ? own_{each} : 0;" for each in sorted(self.arrays - {"tags"})]
-        return [
-            f"ulong tag = 0; {' '.join(f'{ARRAYS[each]} own_{each} = 0;' for each in sorted(self.arrays))}",
-            *lines,
-            "settle: turn ^= 1; round++; tags[turn][thread] = tag;",
-            *posts,
+                start += [f"own->{array} = {meeting.posts.get(array, 0)};" for array in posted]
+                start += [f"own->tag = {tag}; own->resume = {at}; return;", f"met{at}:;", *meeting.collect]
+            advance += self._block(block, "b", lambda target: f"goto b{self._at[target]};", start)
+            advance += ["own->tag = 0; return;"] * (not block.successors)
+        return advance, [
+            "for (bool moves = true;;) {",
+            "if (moves) ADVANCE;",
+            "ulong tag = own->tag;",
+            "turn ^= 1; round++; tags[turn][thread] = tag;",
+            *(f"{array}[turn][thread] = tag ? own->{array} : 0;" for array in posted),
             "if (tag) stamps[turn][0] = round;",
             "if (tag >> 32 > 1) stamps[turn][1] = round;",
             "if (moves) stamps[turn][2] = round;",
             BARRIER,
             "if (stamps[turn][0] != round || stamps[turn][2] != round) break;",
-            "moves = tag >> 32 == 1 ? stamps[turn][1] != round : tag >> 32 == 2;",
-            "local ulong *warp = &tags[turn][thread & ~31u];",
-            "if (tag >> 32 > 2) moves = !((uint)tag & ~alike(warp, tag) & ~alike(warp, 0));",
+            "moves = may_move(&tags[turn][thread & ~31ul], own->tag, stamps[turn][1] != round);",
             "}",
-            f"if (tag) {{ {self._report_deadlock()} }}",
+            f"if (own->tag) {{ {self._report_deadlock()} }}",
         ]
+
+
+def resumable(lines: list[str]) -> tuple[list[str], list[str]]:
+    """Code that runs in step, as a function that returns at each barrier, and a kernel with just one."""
+    first, *parts = "\n".join(lines).replace(END, "{ own->resume = -1; return; }").split(BARRIER)
+    advance = [f"if (own->resume == {number}) goto met{number};" for number in range(1, len(parts) + 1)]
+    advance += [first, *(f"own->resume = {n}; return; met{n}:; {part}" for n, part in enumerate(parts, 1))]
+    names = ("next", "turn", "round")
+    return (
+        [*(f"#undef {n}\n#define {n} own->{n}_" for n in names), *advance, *(f"#undef {n}" for n in names)],
+        [f"do {{ ADVANCE; {BARRIER} }} while (own->resume >= 0);"],
+    )
 
 
 class _Zone:
@@ -150,7 +164,8 @@ class _Zone:
             segment.append(block)
             if block in latches:
                 yield from self._segment(segment)
-                yield f"}} while (ANY(next == {latches[block].start}));"
+                yield _vote(f"next == {latches[block].start}")
+                yield f"}} while ({_was_voted()});"
                 segment = []
         yield from self._segment(segment)
         members = set(self._blocks)
@@ -158,7 +173,8 @@ class _Zone:
         onward = [each for each in targets if each in self._plan.ahead]
         leave = f"goto b{position[control._exit]};"
         if onward and len(onward) < len(targets):
-            yield f"if (ANY(next == {_GONE})) {leave}"
+            yield _vote(f"next == {_GONE}")
+            yield f"if ({_was_voted()}) {leave}"
         yield from (f"if (next == {position[each]}) {{ {jump(each)} }}" for each in onward[1:])
         yield jump(onward[0]) if onward else leave
 

@@ -1,8 +1,8 @@
 """Finds where a block's threads part ways, and whether they can still be walked through its meetings in step.
 
-OpenCL has only the barrier that every work-item reaches. A *zone* is a stretch of the block order that threads
-take differently: all go through it together, each running only its own blocks. That is faithful unless a
-thread that passes a meeting by could have met the others at another one.
+OpenCL has only the barrier that every work-item reaches. A *zone* is a stretch of the block order that
+threads take differently: all go through it together, each running only its own blocks. That is faithful
+unless a thread that passes a meeting by could have met the others at another one.
 """
 
 from collections import defaultdict
@@ -36,7 +36,9 @@ class _Split:
 
 def plan_walk(flow: Flow, scopes: dict[Block, Scope]) -> Plan | None:
     """None if the threads must be scheduled one by one."""
-    return _Analysis(flow, scopes).plan() if flow.reducible else None
+    if not flow.reducible:
+        return None
+    return _Analysis(flow, scopes).plan() if scopes else Plan({}, set())
 
 
 class _Analysis:
@@ -85,7 +87,12 @@ class _Analysis:
             spans = zones + [
                 range(start, end) for at, start in returning if any(at in zone for zone in zones)
             ]
+        plan.zones = [zone for zone in zones if any(self._needs_walk(flow.order[at], plan) for at in zone)]
         return plan
+
+    def _needs_walk(self, block: Block, plan: Plan) -> bool:
+        leaves = any(each not in self._ahead for each in block.successors)
+        return block in self._ahead and (leaves or block in self._scopes or block in plan.agreed)
 
     def _closed(self, spans: list[range]) -> list[range]:
         """Joins those that overlap. A zone lies within a loop that has meetings, or else holds all of it."""

@@ -3,9 +3,13 @@
 Half precision is computed in single, which is wide enough for its sums and products to round correctly.
 """
 
-from arax_server.ptx.ir import WIDTHS, Instruction
+import math
+
+from arax_server.ptx.flow import Flow
+from arax_server.ptx.ir import WIDTHS, Const, Instruction, Operand, Value
 from arax_server.ptx.opencl.integers import RELATIONS
 from arax_server.ptx.opencl.text import allow, c_type, unsupported
+from arax_server.ptx.ssa import definitions
 
 _NEAREST = {
     "add": "{a} + {b}",
@@ -19,7 +23,7 @@ _NEAREST = {
     "sin": "sin({a})",
     "cos": "cos({a})",
     "lg2": "log2({a})",
-    "ex2": "exp2({a})",
+    "ex2": "power_of_two({a})",
     "tanh": "tanh({a})",
     "abs": "fabs({a})",
     "neg": "-{a}",
@@ -101,11 +105,34 @@ def _encoded(instruction: Instruction, kind: str, text: str, rounding: str = "rn
     )
 
 
+def mark_easy_roundings(flow: Flow) -> None:
+    """Finds the directed fma that every expf has, whose rounding error takes only one more fma to find."""
+    made_by = definitions(flow)
+
+    def literal(operand: Operand) -> float:
+        maker = made_by.get(operand) if isinstance(operand, Value) else None
+        source = maker.sources[0] if maker and maker.name == "mov.f32" else operand
+        return source.number() if isinstance(source, Const) and source.written_as == "f32" else math.nan
+
+    for each in made_by.values():
+        if (
+            each.op == "fma"
+            and each.modifiers in [(mode, "f32") for mode in _MODES]
+            and len(each.sources) == 3
+        ):
+            a, b, c = each.sources
+            is_fraction = (
+                isinstance(a, Value) and made_by[a].op == "cvt" and made_by[a].name.endswith(".sat.f32.f32")
+            )
+            if is_fraction and literal(b).is_integer() and 4 * abs(literal(b)) < abs(literal(c)) < 1e30:
+                each.modifiers += ("exact",)
+
+
 def compute(instruction: Instruction, kind: str, sources: list[str]) -> str:
     op = "fma" if instruction.op == "mad" else instruction.op
     if op == "testp":
         return _CLASSES[instruction.modifiers[0]].format(a=sources[0])
-    allow(instruction, (*_SUFFIXES, "ftz", "sat", "relu", "approx", "full", "NaN"))
+    allow(instruction, (*_SUFFIXES, "ftz", "sat", "relu", "approx", "full", "NaN", "exact"))
     mode = _MODES.get(instruction.pick(*_MODES), "ODD" if op == "fma" and "16" in kind else "")
     template = (_DIRECTED if mode else _NEAREST).get(op)
     if (
@@ -114,6 +141,10 @@ def compute(instruction: Instruction, kind: str, sources: list[str]) -> str:
         or len(sources) != len({*"abc"} & {*template.replace("}", "{").split("{")})
     ):
         raise unsupported(instruction)
+    if instruction.name == "ex2.approx.ftz.f32":  # one test serves, and holds nothing up
+        return "{a} < -126 ? 0 : power_of_two({a})".format(a=sources[0])
+    if instruction.pick("exact"):
+        template = "fma_near({a}, {b}, {c}, {mode})"
     if instruction.pick("NaN"):
         template = f"{{a}} != {{a}} || {{b}} != {{b}} ? NAN : {template}"
     results = []

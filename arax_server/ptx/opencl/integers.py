@@ -7,6 +7,11 @@ from arax_server.ptx.opencl.text import allow, c_type, unsupported
 _TEMPLATES = {
     "add": "{A} + {B}",
     "sub": "{A} - {B}",
+    "add.exact": "{a} + {b}",
+    "sub.exact": "{a} - {b}",
+    "mul.lo.exact": "{a} * {b}",
+    "mad.lo.exact": "{a} * {b} + {c}",
+    "shl.exact": "{a} * (1 << {b})",
     "addc": "{A} + {B} + {c}",
     "subc": "{A} - {B} - {c}",
     "add.sat": "add_sat({a}, {b})",
@@ -88,7 +93,7 @@ def compute(instruction: Instruction, kind: str, sources: list[str]) -> list[str
     names |= {"T": c_type(kind), "U": unsigned, "N": str(width), "P": c_type(f"{kind[0]}{max(width, 32)}")}
     names["W"] = c_type(f"{kind[0]}{min(max(2 * width, 16), 64)}")
     template, amount = _TEMPLATES[key], instruction.sources[-1]
-    if op in ("shl", "shr") and isinstance(amount, Const) and 0 <= amount.bits < width:
+    if key in ("shl", "shr") and isinstance(amount, Const) and 0 <= amount.bits < width:
         template = "{A} << {b}" if op == "shl" else "{a} >> {b}"
     result = template.format_map(names)
     if "cc" not in instruction.modifiers:

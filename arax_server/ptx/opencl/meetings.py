@@ -10,11 +10,12 @@ from arax_server.ptx.ir import WIDTHS, Instruction
 from arax_server.ptx.opencl.text import Registers, allow, c_type, unsupported
 
 Scope = Literal["block", "warp", "loose"]  # who must be there; a loose one waits for nobody
-ARRAYS = {"words": "uint", "highs": "uint", "flags": "uchar", "tags": "ulong"}
+ARRAYS = {"words": "u32", "highs": "u32", "flags": "u8", "tags": "u64"}
 
-_FLAGS = "(local any_ulong *)&flags[turn][thread & ~31u]"
+_FLAGS = "(local any_ulong *)&flags[turn][thread & ~31ul]"
 _LANE = "(thread & 31)"
-_REDUCTIONS = {"add": "{} + {}", "min": "min({}, {})", "max": "max({}, {})", "and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}"}  # fmt: skip
+_REDUCTIONS = {"add": "{} + {}", "min": "min({}, {})", "max": "max({}, {})"}
+_REDUCTIONS |= {"and": "{} & {}", "or": "{} | {}", "xor": "{} ^ {}"}
 
 
 class Meeting(NamedTuple):
@@ -39,7 +40,7 @@ def meeting(instruction: Instruction, registers: Registers, in_step: bool) -> Me
     if scope == "block":
         return _barrier(instruction, registers)
     if scope == "loose":
-        lanes = f"lanes({_FLAGS}, 0)" if in_step else "alike(&tags[turn][thread & ~31u], tag)"
+        lanes = f"lanes({_FLAGS}, 0)" if in_step else "alike(&tags[turn][thread & ~31ul], own->tag)"
         return Meeting(
             "loose", {"flags": "1"} if results else {}, [registers.write(r, "b32", lanes) for r in results]
         )
@@ -81,9 +82,13 @@ def _shuffle(instruction: Instruction, sources: list[str]) -> _Parts:
     }[way]
     lines = [
         f"int lane = {_LANE}, by = {by} & 31, fixed = {limits} >> 8 & 31, from = {source};",
-        f"bool valid = from {'>=' if way == 'up' else '<='} ((lane & fixed) | (int)({limits} & 31 & ~fixed));",
+        f"int edge = (lane & fixed) | ({limits} & 31 & ~fixed);",
+        f"bool valid = from {'>=' if way == 'up' else '<='} edge;",
     ]
-    return {"words": value}, lines, ["words[turn][(thread & ~31u) + (valid ? from : lane)]", "valid"]
+    other = {"up": "thread - by", "down": "thread + by", "bfly": "thread ^ by"}.get(
+        way, "(thread & ~31ul) + from"
+    )
+    return {"words": value}, lines, [f"valid ? words[turn][{other}] : {value}", "valid"]
 
 
 def _vote(instruction: Instruction, sources: list[str]) -> _Parts:
@@ -96,7 +101,8 @@ def _vote(instruction: Instruction, sources: list[str]) -> _Parts:
 def _each_lane(mask: str, statement: str) -> list[str]:
     return [
         f"uint present = lanes({_FLAGS}, 0) & {mask};",
-        f"for (uint lane = 0, other = thread & ~31u; lane < 32; lane++, other++) if (present >> lane & 1) {statement};",
+        "for (ulong lane = 0, other = thread & ~31ul; lane < 32; lane++, other++)",
+        f"if (present >> lane & 1) {statement};",
     ]
 
 

@@ -15,7 +15,7 @@ _UPDATES = {
 }
 # For what has no built-in. `shift` finds a half within its word.
 _RETRYING = """
-static {T} {name}(volatile {space} uchar *place, {T} b, {T} c) {{
+INLINE {T} {name}(volatile {space} uchar *place, {T} b, {T} c) {{
     uint shift = {shift};
     volatile {space} {word} *word = (volatile {space} {word} *)(place - shift / 8);
     for ({word} seen = *word;;) {{
@@ -42,13 +42,14 @@ def access(instruction: Instruction, registers: Registers, functions: dict[str, 
     if instruction.op not in ("ld", "st", "atom", "red") or kind == "b128":
         raise unsupported(instruction)
     assert region is not None
-    place = f"{base_name(region)} + {registers.read(instruction.sources[0], 'b64')}"
+    offset = registers.read(instruction.sources[0], "b64")
+    place = base_name(region) if instruction.scale > 1 else f"{base_name(region)} + {offset}"
     values = [registers.read(each, kind) for each in instruction.sources[1:]]
     space, size, count = space_of(region), WIDTHS[kind] // 8, opcodes.vector_length(instruction)
     if instruction.op in ("ld", "st"):
         held = kind if kind in ("f32", "f64") else f"b{8 * size}"
         pointer = f"({'volatile ' * opcodes.is_volatile(instruction)}{space} any_{c_type(held)} *)({place})"
-        texts = [f"({pointer})[{index}]" for index in range(count)]
+        texts = [f"({pointer})[{f'{offset} + ' * (instruction.scale > 1)}{index}]" for index in range(count)]
         if instruction.op == "st":
             return [
                 f"{text} = {reinterpreted(value, kind, held)};"

@@ -8,14 +8,16 @@
 
 #define ALIGNED __attribute__((aligned(16)))
 #define INLINE static inline __attribute__((always_inline))
+// Not static, or the address of a local array is folded into it, where PoCL does not look for it.
+#define OUTLINED __attribute__((noinline))
 #define UNTYPED(T) typedef T __attribute__((may_alias)) any_##T;
 UNTYPED(uchar) UNTYPED(ushort) UNTYPED(uint) UNTYPED(ulong) UNTYPED(float)
 
+#define ASSUME(holds) if (!(holds)) __builtin_unreachable()
+#define UNLIKELY(holds) __builtin_expect(holds, 0)
+// Runs once. A vectoriser skips a loop that no lane enters, but runs a plain branch with an empty mask.
+#define SELDOM(...) do { __VA_ARGS__ } while (get_global_offset(0));
 #define FENCE() mem_fence(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
-
-// Whether it holds in any thread of the block. A stamp is never cleared: it goes out of date.
-#define ANY(holds) (round++, (holds) ? stamps[round & 1][0] = round : 0, \
-    barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE), stamps[round & 1][0] == round)
 
 #define LOW_BITS 0x0101010101010101ul
 INLINE uint lanes(local any_ulong *flags, int bit) {
@@ -33,6 +35,10 @@ INLINE uint alike(local ulong *tags, ulong tag) {
     uint found = 0;
     for (int lane = 0; lane < 32; lane++) found |= (uint)(tags[lane] == tag) << lane;
     return found;
+}
+static __attribute__((noinline)) bool may_move(local ulong *warp, ulong tag, bool all_at_barrier) {
+    if (tag >> 32 < 3) return tag >> 32 == 2 || (tag && all_at_barrier);
+    return !((uint)tag & ~alike(warp, tag) & ~alike(warp, 0));
 }
 
 // A CPU traps on what a GPU leaves unspecified.
@@ -108,6 +114,7 @@ enum { NEAREST, TO_ZERO, DOWN, UP, ODD };
     } \
     INLINE F divide_##F(F a, F b, int mode) { \
         F nearest = a / b, error = isfinite(a) && isfinite(b) && b != 0 ? fma_error_##F(-nearest, b, a, 0) : 0; \
+        error = nearest == 0 && isfinite(b) ? a : error; \
         error = isinf(nearest) && isfinite(a) && b != 0 ? -nearest : b < 0 ? -error : error; \
         return rounded_##F(nearest, error > 0, error < 0, mode); \
     } \
@@ -140,7 +147,6 @@ ROUNDING(float, uint, f32, FLT_MIN, 60)
 UNTYPED(double)
 ROUNDING(double, ulong, f64, DBL_MIN, 200)
 DIRECTED_FMA(double, double, fma_error_double)
-// Far quicker, which matters because expf has one of these.
 INLINE double fma_error_in_double(double a, double b, double c, double nearest) {
     double sum = a * b + c;
     return sum - nearest + lost_double(a * b, c, sum);
@@ -149,6 +155,22 @@ DIRECTED_FMA(float, double, fma_error_in_double)
 #else
 DIRECTED_FMA(float, float, fma_error_float)
 #endif
+
+// Where a * b is small beside c, and b is whole, the second fma has the sign of what the first one lost.
+INLINE float fma_near(float a, float b, float c, int mode) {
+    float nearest = fma(a, b, c), error = fma(a, b, c - nearest);
+    return rounded_float(nearest, error > 0, error < 0, mode);
+}
+
+// Taylor's series, and no call: a call spills every vector register, or is not vectorised at all.
+INLINE float power_of_two(float a) {
+    a = a > 160 ? 160 : a < -160 ? -160 : a;
+    float shifted = a + 0x1.8p23f, x = a - (shifted - 0x1.8p23f), square = x * x;
+    float high = fma(fma(1.5252734e-5f, x, 1.5403530e-4f), square, fma(1.3333558e-3f, x, 9.6181291e-3f));
+    float sum = fma(fma(fma(high, square, fma(5.5504109e-2f, x, 0.24022651f)), x, 0.69314718f), x, 1.0f);
+    int whole = as_int(as_uint(shifted) - 0x4B400000), part = whole >> 1;
+    return sum * as_float((uint)(part + 127) << 23) * as_float((uint)(whole - part + 127) << 23);
+}
 
 INLINE float rectify(float a) { return a <= 0 ? 0 : a; }
 INLINE float odd(float below, float above) { return as_uint(below) & 1 ? below : above; }

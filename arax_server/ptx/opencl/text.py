@@ -1,6 +1,6 @@
 """Registers and numbers as C expressions."""
 
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from arax_server.ptx.ir import WIDTHS, Const, Instruction, Operand, PtxError, Value
 
@@ -35,11 +35,20 @@ def reinterpreted(expression: str, old: str, new: str) -> str:
 
 
 class Registers:
-    def __init__(self) -> None:
-        self.names: dict[Value, str] = {}
+    """Those that are `kept` are fields of the thread's `own` struct, and the others plain variables."""
+
+    def __init__(self, kept: Container[Value] = ()) -> None:
+        self._kept = kept
+        self._names: dict[Value, str] = {}
 
     def name(self, value: Value) -> str:
-        return self.names.setdefault(value, f"r{len(self.names)}")
+        return "own->" * (value in self._kept) + self._names.setdefault(value, f"r{len(self._names)}")
+
+    def fields(self) -> list[str]:
+        return [f"{c_type(value.type)} {name};" for value, name in self._names.items() if value in self._kept]
+
+    def variables(self) -> list[str]:
+        return [f"{c_type(v.type)} {name} = 0;" for v, name in self._names.items() if v not in self._kept]
 
     def read(self, operand: Operand, kind: str) -> str:
         if not isinstance(operand, Const):

@@ -1,20 +1,25 @@
 """Puts the translation of a kernel together."""
 
 import functools
+import itertools
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 from arax_server.ptx import opcodes, ssa
 from arax_server.ptx.facts import ENTRY, POINTER_ARGUMENTS, Assumptions, Code
 from arax_server.ptx.fence import fence
 from arax_server.ptx.flow import Flow
-from arax_server.ptx.ir import LOCAL, PARAMS, REPORT, SHARED, WIDTHS, Block, Input, Instruction, Region
-from arax_server.ptx.kernel import Kernel
+from arax_server.ptx.ir import LOCAL, PARAMS, REPORT, SHARED, WIDTHS, Input, Instruction, Region
+from arax_server.ptx.kernel import MAX_THREADS, Kernel
 from arax_server.ptx.opencl import floats, integers, memory
-from arax_server.ptx.opencl.control import BARRIER, Control
-from arax_server.ptx.opencl.divergence import Plan, plan_walk, spinning_accesses
-from arax_server.ptx.opencl.meetings import ARRAYS, Scope, meeting, scope_of
+from arax_server.ptx.opencl.control import BARRIER, Control, resumable
+from arax_server.ptx.opencl.divergence import plan_walk, spinning_accesses
+from arax_server.ptx.opencl.indexing import use_indices
+from arax_server.ptx.opencl.meetings import ARRAYS, meeting
+from arax_server.ptx.opencl.stops import has_plain_barriers, isolate_meetings, lasting_registers
 from arax_server.ptx.opencl.text import Registers, c_type, unsupported
+from arax_server.ptx.slicing import WITHOUT_WRAPPING
 
 _LOGIC = {"and": "&", "or": "|", "xor": "^"}
 _CYCLES = "__builtin_readcyclecounter()"
@@ -27,56 +32,110 @@ def _prelude() -> str:
     return Path(__file__).with_name("prelude.cl").read_text()
 
 
-def write_opencl(kernel: Kernel, assumptions: Assumptions, is_cpu: bool) -> Code:
+class Dialect(NamedTuple):
+    is_cpu: bool
+    is_pocl: bool = (
+        False  # then a variant for one block has an argument, "skip", that makes it return at once
+    )
+
+
+def write_opencl(kernel: Kernel, assumptions: Assumptions, dialect: Dialect) -> Code:
     """Fences the kernel too."""
     spinning = {each.site for each in spinning_accesses(kernel.flow)}
+    for instruction, parts in kernel.parts.items():
+        if assumptions.exact.issuperset(parts):
+            instruction.modifiers = tuple(WITHOUT_WRAPPING[instruction.name].split(".")[1:])
+    floats.mark_easy_roundings(kernel.flow)
+    if dialect.is_cpu:
+        use_indices(kernel.flow)
     fence(kernel, assumptions)
-    return _Writer(kernel, assumptions, is_cpu).write(spinning)
+    return _Writer(kernel, assumptions, dialect).write(spinning)
 
 
 class _Writer:
-    def __init__(self, kernel: Kernel, assumptions: Assumptions, is_cpu: bool) -> None:
-        self._kernel, self._assumptions, self._is_cpu = kernel, assumptions, is_cpu
+    def __init__(self, kernel: Kernel, assumptions: Assumptions, dialect: Dialect) -> None:
+        self._kernel, self._assumptions, self._dialect = kernel, assumptions, dialect
         self._registers = Registers()
         self._arguments: dict[Input, str] = {}
         self._regions: dict[Region, None] = {}
         self._functions: dict[str, str] = {}
-        self._threads = math.prod(assumptions.block) if assumptions.block else kernel.facts.max_threads
+        threads = math.prod(assumptions.block or [kernel.facts.max_threads])
+        self._lanes = threads + -threads % 32
 
     def write(self, spinning: set[int]) -> Code:
-        scopes = _isolate_meetings(self._kernel.flow, spinning)
+        scopes = isolate_meetings(self._kernel.flow, spinning)
         flow = Flow(self._kernel.flow.order[0])
-        plan = None if spinning else plan_walk(flow, scopes) if scopes else Plan({}, set())
+        plan = None if spinning else plan_walk(flow, scopes)
         ssa.destruct(flow)
-        meetings = {block: meeting(block.instructions[0], self._registers, bool(plan)) for block in scopes}
-        statements = {
-            block: [self._statement(each) for each in block.instructions[block in scopes :]]
-            for block in flow.order
-        }
-        conditions = {block: self._registers.name(block.condition) for block in flow.order if block.condition}
-        control = Control(flow, statements, conditions, meetings, self._report_deadlock)
-        body = "\n".join(control.in_step(plan) if plan else control.one_by_one())
-        exchange, exchange_bytes = self._exchange(sorted(control.arrays), "stamps" in body or "ANY(" in body)
+        entry, lasting = flow.order[0], lasting_registers(flow, scopes, plan)
+        is_outlined = plan is None or (self._dialect.is_pocl and not has_plain_barriers(flow, scopes, plan))
+        registers = self._registers = Registers(lasting if is_outlined else ())
+        meetings = {block: meeting(block.instructions[0], registers, bool(plan)) for block in scopes}
+        statements = {block: self._statements(block.instructions[block in scopes :]) for block in flow.order}
+        conditions = {block: registers.name(block.condition) for block in flow.order if block.condition}
+        control = Control(flow, statements | {entry: []}, conditions, meetings, self._report_deadlock)
+        if plan and not is_outlined:
+            body = [*registers.variables(), *statements[entry], *control.in_step(plan)]
+        else:
+            advance, rounds = resumable(control.in_step(plan)) if plan else control.one_by_one()
+            self._outline(advance, control, any("stamps" in line for line in advance))
+            body = ["Own state = {0}; private Own *own = &state;", *statements[entry], *rounds]
+        exchange = self._exchange(
+            sorted(control.arrays), any("stamps" in each for each in [*body, *self._functions.values()])
+        )
         bases = [line for region in self._regions for line in self._base(region)]
-        block = self._assumptions.block
+        skippable = self._dialect.is_pocl and self._assumptions.block
+        # Intel's runtime turns a first branch that returns into loop bounds, and gets some of them wrong.
+        decoy = ["if (get_global_offset(0)) __builtin_trap();"] * (self._dialect == Dialect(is_cpu=True))
+        skip = [f"if ({self._argument(Input('skip', 0, 'b32'))}) return;"] if skippable else []
+        block, sizes = self._assumptions.block, self._kernel.layout.sizes
+        row = f"{self._id(2)} * {self._size(1)} + {self._id(1)}"
         lines = [
             _prelude(),
             *self._functions.values(),
-            f"typedef struct {{ ulong words[{-(-self._kernel.layout.sizes[PARAMS] // 8) or 1}]; }} Parameters;",
+            f"typedef struct {{ ulong words[{-(-sizes[PARAMS] // 8) or 1}]; }} Parameters;",
             f"__attribute__((reqd_work_group_size{block}))" * bool(block),
             f"kernel void {ENTRY}({', '.join(map(self._declaration, self._arguments))}) {{",
-            f"uint thread = ({self._id(2)} * {self._size(1)} + {self._id(1)}) * {self._size(0)} + {self._id(0)};",
-            f"uint threads = {' * '.join(map(self._size, range(3)))}, turn = 0; ulong round = 0; int next = 0;",
-            *(f"{c_type(value.type)} {name} = 0;" for value, name in self._registers.names.items()),
+            *skip,
+            *decoy,
+            *(f"ASSUME(get_local_id({axis}) < {MAX_THREADS});" for axis in range(3)),
+            f"ulong thread = ({row}) * {self._size(0)} + {self._id(0)}, round = 0;",
+            f"uint threads = {' * '.join(map(self._size, range(3)))}, turn = 0; int next = 0;",
             *bases,
             *exchange,
             *[BARRIER] * bool(exchange or SHARED in self._regions),
-            body,
+            *body,
             "}",
         ]
-        frame = self._kernel.layout.sizes[LOCAL]
-        return Code(
-            "\n".join(lines), list(self._arguments), exchange_bytes, frame + 8 * _most_live(flow, scopes)
+        exchange_bytes = 256 + sum(2 * self._lanes * WIDTHS[ARRAYS[each]] // 8 for each in control.arrays)
+        kept = sum(max(each.width // 8, 4) for each in lasting) * bool(scopes or not plan)
+        thread_bytes = (sizes[LOCAL] + kept * 5 // 4) * self._dialect.is_pocl
+        return Code("\n".join(lines), list(self._arguments), exchange_bytes, thread_bytes)
+
+    def _outline(self, advance: list[str], control: Control, votes: bool) -> None:
+        """Makes it a function, which the kernel calls as ADVANCE."""
+        passed = {memory.base_name(each): f"{memory.space_of(each)} uchar *{{}}" for each in self._regions}
+        for array in sorted(control.arrays):
+            passed[array] = f"local {c_type(ARRAYS[array])} (*{{}})[{self._lanes}]"
+        passed |= {"stamps": "local ulong (*{})[3]"} if votes else {}
+        passed |= {
+            "thread": "ulong {}",
+            "threads": "uint {}",
+            "turn": "uint {}",
+            "own": "private Own *restrict {}",
+        }
+        posts = [f"{c_type(kind)} {array};" for array, kind in ARRAYS.items()]
+        self._functions["advance"] = "\n".join(
+            [
+                "#undef SELDOM\n#define SELDOM(...) __VA_ARGS__",
+                f"#define ADVANCE advance({', '.join(passed)})",
+                "typedef struct { ulong tag, round_; int resume, next_; uint turn_;",
+                *(*posts, *self._registers.fields(), "} Own;"),
+                f"OUTLINED void advance({', '.join(text.format(name) for name, text in passed.items())}) {{",
+                *self._registers.variables(),
+                *advance,
+                "}",
+            ]
         )
 
     def _id(self, axis: int) -> str:
@@ -104,20 +163,20 @@ class _Writer:
             return [f"private uchar *{name} = (private uchar *)&{self._argument(Input('parameters'))};"]
         if region == LOCAL:
             return [
-                f"any_ulong frame[{2 * words}] ALIGNED = {{0}}; private uchar *{name} = (private uchar *)frame;"
+                f"any_ulong frame[{2 * words}] ALIGNED = {{0}};",
+                f"private uchar *{name} = (private uchar *)frame;",
             ]
         if region != SHARED:
             start = region.start_input()
-            return [
-                f"global uchar *{name} = {self._argument(Input(*region))} + {self._argument(start) if start else 0};"
-            ]
+            pointer = self._argument(Input(*region))
+            return [f"global uchar *{name} = {pointer} + {self._argument(start) if start else 0};"]
         lines, count = [f"local any_ulong block_memory[{2 * words}] ALIGNED;"], str(2 * words)
         if layout.has_dynamic_shared:
             lines = [f"local any_ulong *block_memory = (local any_ulong *){self._argument(Input('shared'))};"]
             count = f"({layout.sizes[SHARED] + 7} + {self._argument(Input('dynamic_shared', 0, 'b32'))}) / 8"
         loop = (
             "if (!thread) for (uint i = 0; i < {}; i++)"
-            if self._is_cpu
+            if self._dialect.is_cpu
             else "for (uint i = thread; i < {}; i += threads)"
         )
         return [
@@ -125,31 +184,44 @@ class _Writer:
             f"local uchar *{name} = (local uchar *)block_memory; {loop.format(count)} block_memory[i] = 0;",
         ]
 
-    def _exchange(self, arrays: list[str], votes: bool) -> tuple[list[str], int]:
-        """The local memory that meetings use, and its size. Lanes past the last thread never post."""
-        lanes = -(-self._threads // 32) * 32
-        lines = [f"local {ARRAYS[each]} {each}[2][{lanes}] ALIGNED;" for each in arrays]
-        if arrays and not (self._assumptions.block and lanes == self._threads):
+    def _exchange(self, arrays: list[str], votes: bool) -> list[str]:
+        """The local memory that meetings use. Lanes past the last thread never post."""
+        lines = [f"local {c_type(ARRAYS[each])} {each}[2][{self._lanes}] ALIGNED;" for each in arrays]
+        if arrays and math.prod(self._assumptions.block) % 32:
             cleared = " ".join(f"{each}[0][i] = {each}[1][i] = 0;" for each in arrays)
             lines.append(f"if (!thread) for (uint i = threads; i % 32; i++) {{ {cleared} }}")
         if votes:
-            lines.append(
-                "local ulong stamps[2][3]; if (!thread) for (uint i = 0; i < 6; i++) stamps[i / 3][i % 3] = 0;"
-            )
-        sizes = {"uchar": 1, "uint": 4, "ulong": 8}
-        return lines, 256 + sum(2 * lanes * sizes[ARRAYS[each]] for each in arrays)
+            lines += [
+                "local ulong stamps[2][3];",
+                "if (!thread) for (int i = 0; i < 6; i++) stamps[i / 3][i % 3] = 0;",
+            ]
+        return lines
 
     def _report_deadlock(self) -> str:
         self._regions[REPORT] = None
         site = len(self._kernel.facts.sites) - 1
         return f"atomic_cmpxchg((volatile global uint *){memory.base_name(REPORT)}, 0u, {site}u);"
 
-    def _statement(self, instruction: Instruction) -> str:
+    def _statements(self, instructions: list[Instruction]) -> list[str]:
+        lines = []
+        for guard, group in itertools.groupby(instructions, key=lambda each: each.guard):
+            members = list(group)
+            texts = [text for each in members for text in self._statement(each)]
+            if any(each.is_rare and each.region for each in members):
+                texts = [f"SELDOM({' '.join(texts)})"]
+            if guard:
+                test = self._registers.name(guard)
+                texts = [
+                    f"if ({f'UNLIKELY({test})' if members[0].is_rare else test}) {{ {' '.join(texts)} }}"
+                ]
+            lines += texts
+        return lines
+
+    def _statement(self, instruction: Instruction) -> list[str]:
         try:
-            text = " ".join(self._translate(instruction))
+            return self._translate(instruction)
         except (LookupError, ValueError, TypeError):
             raise unsupported(instruction) from None
-        return f"if ({self._registers.name(instruction.guard)}) {{ {text} }}" if instruction.guard else text
 
     def _translate(self, instruction: Instruction) -> list[str]:
         op, registers, results = instruction.op, self._registers, instruction.results
@@ -166,7 +238,9 @@ class _Writer:
                 text = self._argument(wanted)
             return [registers.write(results[0], results[0].type, text)]
         if op == "special":
-            text = (_SPECIALS | _CPU_SPECIALS if self._is_cpu else _SPECIALS)[instruction.modifiers[0]]
+            text = (_SPECIALS | _CPU_SPECIALS if self._dialect.is_cpu else _SPECIALS)[
+                instruction.modifiers[0]
+            ]
             return [registers.write(results[0], instruction.types[0], text)]
         if op in opcodes.ORDERING:
             return ["FENCE();"] * (op != "nanosleep")
@@ -192,9 +266,8 @@ def _expressions(instruction: Instruction, kind: str, source_kind: str, sources:
     if op == "selp":
         return ["{2} ? {0} : {1}".format(*sources)]
     if op == "slct":
-        return [
-            f"{floats.decoded(instruction, instruction.types[1], sources[2])} >= 0 ? {sources[0]} : {sources[1]}"
-        ]
+        tested = floats.decoded(instruction, instruction.types[1], sources[2])
+        return [f"{tested} >= 0 ? {sources[0]} : {sources[1]}"]
     if op == "cvt":
         return [floats.convert(instruction, sources)]
     if op in ("setp", "set"):
@@ -216,35 +289,3 @@ def _comparison(instruction: Instruction, kind: str, source_kind: str, sources: 
         return tests
     true = {"f32": "1.0f", "f16": "0x3C00", "bf16": "0x3F80"}.get(kind.removesuffix("x2"), "-1")
     return [floats.paired([f"({each}) ? {true} : 0" for each in tests])]
-
-
-def _isolate_meetings(flow: Flow, spinning: set[int]) -> dict[Block, Scope]:
-    """Makes each meeting the first instruction of a block, and each branch a block of its own.
-
-    Code that relies on a warp running in step says so with `volatile`, so threads pause around such stores.
-    """
-    scopes: dict[Block, Scope] = {}
-    for block in flow.order:
-        paced = []
-        for each in block.instructions:
-            in_step = each.op == "st" and each.region == SHARED and each.pick("volatile")
-            waits = in_step or (each.site and each.site in spinning)
-            paced += [*[Instruction("pause")] * bool(in_step), each, *[Instruction("pause")] * bool(waits)]
-        block.instructions = paced
-        if block.condition:
-            block.jump(block.split(len(paced)))
-        for index in reversed(range(len(paced))):
-            if scope := scope_of(paced[index]):
-                rest = block.split(index)
-                block.jump(rest)
-                scopes[rest] = scope
-    return scopes
-
-
-def _most_live(flow: Flow, scopes: dict[Block, Scope]) -> int:
-    """No fewer than the registers that a CPU runtime keeps for each thread across barriers."""
-    home = {result: block for block in flow.order for each in block.instructions for result in each.results}
-    crossing = {
-        v for block in flow.order for each in block.instructions for v in each.uses() if home[v] is not block
-    }
-    return len(crossing) * bool(scopes)
