@@ -57,6 +57,9 @@ def check(text, random):
             {BUFFER: (start, size)},
             (blocks, range(1), range(1)),
         )
+        if random.random() < 0.3:
+            spread = (to_int(m, "s32") - random.choice([0, 5]), to_int(m, "s32") + random.choice([0, 9]))
+            launch = launch._replace(spreads={8: spread})
         assumed, most_steps, ranges = prove(kernel.facts.slice, launch, 1 << 999)
         exact = {each for each, parts in kernel.parts.items() if assumed.exact.issuperset(parts)}
         for own, x, y in itertools.product(blocks, range(block[0]), range(block[1])):

@@ -1,5 +1,6 @@
 """Random programs on real devices against an interpreter, and damaged PTX against the whole pipeline."""
 
+import functools
 import itertools
 import random
 import re
@@ -170,3 +171,20 @@ def test_damaged_ptx_is_refused_or_translated_and_nothing_else():
         except PtxError:
             outcomes.append(False)
     assert 20 < sum(outcomes) < 380
+
+
+@pytest.mark.parametrize("opencl_device", ["shared"], indirect=True)
+@pytest.mark.parametrize("kind", ["int", "unsigned", "long long"])
+@pytest.mark.parametrize("test", ["i < n", "i > n and i < m"])
+def test_a_first_branch_lets_through_the_right_threads(opencl_device, kind, test):
+    source = f"""__global__ void k({kind} n, {kind} m, int *out) {{
+        {kind} i = ({kind})blockIdx.x * blockDim.x + threadIdx.x;
+        if ({test}) out[i] = 1;
+    }}"""
+    kernel, out = arax.RawKernel(source, "k"), arax.zeros(192, np.int32)
+    extremes = [(1 << 32) - 1, 1 << 31] if kind == "unsigned" else [-1, -64, -(1 << 31), 5 - (1 << 31)]
+    for n in [100, 0, 1, 63, 64, 65, 128, 192, (1 << 31) - 1, *extremes]:
+        until_proven(functools.partial(kernel, 3, 64, (n, 150, out)))
+        out.fill(0)
+        kernel(3, 64, (n, 150, out))
+        assert out.get().tolist() == [eval(test, {"i": i, "n": n, "m": 150}) for i in range(192)], n

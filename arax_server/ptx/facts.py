@@ -103,6 +103,7 @@ class Facts(msgspec.Struct):
     max_threads: int
     required_block: list[int]
     prints: bool
+    shifts: list[int]  # where the parameters are that say how far into its buffer each pointer is
     forgives_loads: bool
     has_loops: bool
     size: int  # in instructions
@@ -117,10 +118,11 @@ class Assumptions(msgspec.Struct, frozen=True):
     loops: frozenset[int] = frozenset()
     exact: frozenset[int] = frozenset()  # nodes that stay within a signed 32-bit integer
     block: tuple[int, ...] = ()
+    shift_zeros: int = 0  # how many low bits are zero in every shift
 
     @property
     def strength(self) -> int:
-        return len(self.sites) + len(self.loops) + len(self.exact) + len(self.block)
+        return len(self.sites) + len(self.loops) + len(self.exact) + len(self.block) + self.shift_zeros
 
     def follow_from(self, proven: "Assumptions") -> bool:
         return (
@@ -128,6 +130,7 @@ class Assumptions(msgspec.Struct, frozen=True):
             and self.sites <= proven.sites
             and self.loops <= proven.loops
             and self.exact <= proven.exact
+            and self.shift_zeros <= proven.shift_zeros
         )
 
 

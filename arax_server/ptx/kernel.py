@@ -88,6 +88,7 @@ def analyse(module: Module, entry: str, pointers: Sequence[int], as_in_c: bool =
         max_threads=max(min(math.prod(tuning.get("maxntid") or [MAX_THREADS]), MAX_THREADS), 1),
         required_block=[*tuning["reqntid"], 1, 1][:3] if tuning.get("reqntid") else [],
         prints=bool(_access_to(REPORT, targets)),
+        shifts=shifts,
         forgives_loads=as_in_c,
         has_loops=bool(flow.retreating),
         size=sum(len(block.instructions) + 1 for block in flow.order),

@@ -26,6 +26,7 @@ class Launch(NamedTuple):
     dynamic_shared: int
     regions: Mapping[Region, tuple[int, int]]  # where each starts, which decides alignment, and its size
     blocks: tuple[range, ...] = ()  # of the grid, on each axis; all of them if empty
+    spreads: Mapping[int, tuple[int, int]] = {}  # by offset: parameters that may be anywhere in a range
 
 
 class Proof(NamedTuple):
@@ -85,6 +86,8 @@ class _Prover(Arithmetic):
             form = self._indices[op, number]
         elif op in ("ntid", "nctaid"):
             form = fixed((launch.block if op == "ntid" else launch.grid)[number])
+        elif op == "param" and number in launch.spreads and width == 32:
+            form = self.new(*launch.spreads[number])
         elif op == "param":
             form = fixed(int.from_bytes(launch.parameters[number : number + width // 8], "little"))
         elif op == "dynamic_shared":

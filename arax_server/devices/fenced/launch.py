@@ -16,10 +16,10 @@ from arax_server.devices.commands import Scalar
 from arax_server.devices.fenced.program import (
     Program,
     Variant,
-    Verdict,
     blocks_per_slice,
     is_worth_waiting_for,
 )
+from arax_server.devices.fenced.proofs import Verdict
 from arax_server.devices.fenced.target import Heap
 from arax_server.devices.fenced.watch import Scene
 from arax_server.ptx.fence import DIRECTORY_ROW
@@ -140,7 +140,7 @@ class FencedLaunch:
         for target, source in self._scalar_places:
             block[target] = scalars[source]
         parameters = bytes(block)
-        key = tuple(map(parameters.__getitem__, self._program.decisive))
+        key = tuple(map(parameters.__getitem__, self._program.proofs.decisive))
         plan = self._plans.get(key) or self._plan(key, parameters, may_wait)
         arguments = plan.template.copy()
         for position, part, size in plan.parts:
@@ -150,13 +150,13 @@ class FencedLaunch:
         return plan, arguments
 
     def _plan(self, scalars: tuple[bytes, ...], parameters: bytes, may_wait: bool) -> _Plan:
-        program, key = self._program, (self._shape, scalars)
+        program, proofs, shape = self._program, self._program.proofs, self._shape
         launch = Launch(self._grid, self._block, parameters, self._dynamic, self._regions)
-        verdict = program.known_verdict(key)
-        owes_proof = verdict is None and program.deserves_proof(key, launch)
-        if owes_proof and (may_wait or program.proof_seconds < _QUICK_PROOF_SECONDS):
-            verdict, owes_proof = program.verdict(key, launch), False
-        is_proven, verdict = verdict is not None, verdict or program.unproven(self._block)
+        verdict = proofs.known(shape, scalars)
+        owes_proof = verdict is None and proofs.is_worth_making(shape, launch)
+        if owes_proof and (may_wait or proofs.seconds < _QUICK_PROOF_SECONDS):
+            verdict, owes_proof = proofs.make(shape, scalars, launch), False
+        is_proven, verdict = verdict is not None, verdict or proofs.unproven(self._block)
         blocks = math.prod(self._grid)
         seconds = blocks * verdict.block_seconds
         variant, is_final = program.best(verdict.proven)

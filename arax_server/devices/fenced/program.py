@@ -1,11 +1,10 @@
-"""A kernel on one device: its variants, and the proofs that say which of them a launch may use.
+"""A kernel on one device: its variants, and which of them a launch may use.
 
 The variant that checks everything is built first. One that checks less is built once it would pay.
 """
 
 import functools
 import logging
-import math
 import threading
 import weakref
 from collections import deque
@@ -17,19 +16,14 @@ import msgspec
 from arax_client.signature import Signature
 from arax_server.devices.commands import DeviceInfo, Source
 from arax_server.devices.fenced.builds import get_built
+from arax_server.devices.fenced.proofs import LAUNCH_SECONDS, Proofs, Verdict
 from arax_server.devices.fenced.target import Built, Enqueue, Job, Target
 from arax_server.ptx.facts import Assumptions, Code
-from arax_server.ptx.fence import POLL_EVERY
-from arax_server.ptx.prover import Launch, prove
 
 log = logging.getLogger(__name__)
 
 _MOST_VARIANTS = 12
-_MOST_PROOFS = 4096
 _MOST_KEPT = 64  # programs that no client has loaded
-_BLOCK_STEPS = 1 << 32  # a block that may run more instructions must look at the stop flag
-_PROOF_SECONDS_PER_NODE = 10e-6
-_LAUNCH_SECONDS = 20e-6
 _BUILD_AFTER_SECONDS = 1e-3  # of launches that a better variant could have served
 _WAIT_FROM_SECONDS = 0.2  # a launch this long waits for its variant
 _SLICE_SECONDS = 0.5
@@ -44,11 +38,6 @@ class Variant(NamedTuple):
     enqueue: Enqueue
 
 
-class Verdict(NamedTuple):
-    proven: Assumptions
-    block_seconds: float  # a generous guess, until it ends or next looks at the stop flag
-
-
 class Program:
     def __init__(self, target: Target, job: Job) -> None:
         built = get_built(job)
@@ -56,50 +45,16 @@ class Program:
         self._job = job
         self._variants = [self._opened(Assumptions(), built)] if built.code else []
         self._building: dict[Assumptions, Future[None]] = {}
-        self._verdicts: dict[object, Verdict] = {}
-        self._unproven: dict[object, float] = {}  # seconds that each kind of launch has run without a proof
         self._wasted = 0.0
-        self._step_seconds = 50e-12 if target.info.is_cpu else 1e-12
-        sliced = self.facts and self.facts.slice
-        self.proof_seconds = len(sliced.nodes) * _PROOF_SECONDS_PER_NODE if sliced else 0.0
-        # The parts of the parameter block that a proof depends on.
-        self.decisive = [
-            slice(n.number, n.number + n.width // 8)
-            for n in (sliced.nodes if sliced else ())
-            if n.op == "param"
-        ]
+
+    @functools.cached_property
+    def proofs(self) -> Proofs:
+        assert self.facts is not None
+        return Proofs(self.facts, self.target.info.is_cpu)
 
     def _opened(self, assumptions: Assumptions, built: Built) -> Variant:
         assert built.code is not None
         return Variant(assumptions, built.code, self.target.open_binary(built))
-
-    def unproven(self, block: tuple[int, ...]) -> Verdict:
-        assert self.facts is not None
-        steps = self.facts.size * (POLL_EVERY if self.facts.has_loops else 1)
-        return Verdict(Assumptions(block=block), math.prod(block) * steps * self._step_seconds)
-
-    def known_verdict(self, key: object) -> Verdict | None:
-        return self._verdicts.get(key)
-
-    def deserves_proof(self, key: object, launch: Launch) -> bool:
-        """A proof costs more than it saves in a small launch whose scalars never come again."""
-        if len(self._unproven) >= _MOST_PROOFS:
-            self._unproven.clear()
-        seconds = math.prod(launch.grid) * self.unproven(launch.block).block_seconds + _LAUNCH_SECONDS
-        self._unproven[key] = seconds = self._unproven.get(key, 0.0) + seconds
-        return seconds > 4 * self.proof_seconds or not self._verdicts
-
-    def verdict(self, key: object, launch: Launch) -> Verdict:
-        assert self.facts is not None
-        verdict, threads = self.unproven(launch.block), math.prod(launch.block)
-        if self.facts.slice:
-            proven, steps, _ = prove(self.facts.slice, launch, _BLOCK_STEPS // threads)
-            steps *= POLL_EVERY if len(proven.loops) < len(self.facts.slice.loops) else 1
-            verdict = Verdict(proven, threads * steps * self._step_seconds)
-        if len(self._verdicts) >= _MOST_PROOFS:
-            self._verdicts.clear()
-        self._verdicts[key] = verdict
-        return verdict
 
     def best(self, proven: Assumptions) -> tuple[Variant, bool]:
         """Of those that are built, and whether no better one will come."""
@@ -112,7 +67,7 @@ class Program:
         return variant, variant.assumptions == proven or given_up
 
     def improve(self, proven: Assumptions, seconds: float, may_wait: bool) -> None:
-        self._wasted += seconds + _LAUNCH_SECONDS
+        self._wasted += seconds + LAUNCH_SECONDS
         if proven not in self._building and self._wasted > _BUILD_AFTER_SECONDS:
             self._wasted = 0.0
             future = self._building[proven] = _background.submit(self._add_variant, proven)

@@ -14,8 +14,9 @@ _MOST_ZEROS = 4
 _LINEAR = {"phi": "", "mov": "", "selp": "", "add": "", "sub": "", "shl": "", "mul": "lo", "mad": "lo"}
 
 
-def use_indices(flow: Flow) -> None:
-    indexer = _Indexer(flow)
+def use_indices(flow: Flow, input_zeros: dict[Input, int]) -> None:
+    """`input_zeros` says how many low bits of some inputs are zero."""
+    indexer = _Indexer(flow, input_zeros)
     for access in [each for block in flow.order for each in block.instructions if each.region]:
         offset = access.sources[0]
         if access.op in ("ld", "st") and isinstance(offset, Value) and offset.width >= 32:
@@ -65,7 +66,8 @@ def _linear_form(instruction: Instruction) -> str:
 
 
 class _Indexer:
-    def __init__(self, flow: Flow) -> None:
+    def __init__(self, flow: Flow, input_zeros: dict[Input, int]) -> None:
+        self._input_zeros = input_zeros
         self._made_by = ssa.definitions(flow)
         self._zeros = dict.fromkeys(self._made_by, _MOST_ZEROS)  # low bits, lowered until they are sure
         self._known: dict[tuple[Value, int], Value] = {}
@@ -87,6 +89,8 @@ class _Indexer:
 
     def _find_zeros(self, maker: Instruction) -> int:
         """Only through linear steps. Intel's runtime misreads an index that is shifted back down."""
+        if maker.input:
+            return self._input_zeros.get(maker.input, 0)
         op, zeros = _linear_form(maker), [self.zeros(each) for each in maker.sources]
         if op in ("mul", "mad"):
             return min([zeros[0] + zeros[1], *zeros[2:]])
@@ -117,7 +121,7 @@ class _Indexer:
             build.add("input.b64", result).input = Input("tid", maker.input.index_)
             return
         if not op:
-            build.add(f"cvt.s64.s{value.width}", result, value)
+            build.add("shr.s64", result, build(f"cvt.s64.s{value.width}", value), power)
             return
         widths = [WIDTHS[each] for each in opcodes.operand_types(maker)[1]] if op != "phi" else []
         powers = [power] * len(sources)

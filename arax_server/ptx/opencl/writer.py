@@ -15,6 +15,7 @@ from arax_server.ptx.kernel import MAX_THREADS, Kernel
 from arax_server.ptx.opencl import floats, integers, memory
 from arax_server.ptx.opencl.control import BARRIER, Control, resumable
 from arax_server.ptx.opencl.divergence import plan_walk, spinning_accesses
+from arax_server.ptx.opencl.first_branch import DECOY, is_usual_guard
 from arax_server.ptx.opencl.indexing import use_indices
 from arax_server.ptx.opencl.meetings import ARRAYS, meeting
 from arax_server.ptx.opencl.stops import has_plain_barriers, isolate_meetings, lasting_registers
@@ -47,7 +48,7 @@ def write_opencl(kernel: Kernel, assumptions: Assumptions, dialect: Dialect) -> 
             instruction.modifiers = tuple(WITHOUT_WRAPPING[instruction.name].split(".")[1:])
     floats.mark_easy_roundings(kernel.flow)
     if dialect.is_cpu:
-        use_indices(kernel.flow)
+        use_indices(kernel.flow, {Input("param", at): assumptions.shift_zeros for at in kernel.facts.shifts})
     fence(kernel, assumptions)
     return _Writer(kernel, assumptions, dialect).write(spinning)
 
@@ -85,8 +86,8 @@ class _Writer:
         )
         bases = [line for region in self._regions for line in self._base(region)]
         skippable = self._dialect.is_pocl and self._assumptions.block
-        # Intel's runtime turns a first branch that returns into loop bounds, and gets some of them wrong.
-        decoy = ["if (get_global_offset(0)) __builtin_trap();"] * (self._dialect == Dialect(is_cpu=True))
+        is_intel = self._dialect == Dialect(is_cpu=True)
+        decoy = [DECOY] * (is_intel and not is_usual_guard(self._kernel.facts.slice))
         skip = [f"if ({self._argument(Input('skip', 0, 'b32'))}) return;"] if skippable else []
         block, sizes = self._assumptions.block, self._kernel.layout.sizes
         row = f"{self._id(2)} * {self._size(1)} + {self._id(1)}"
