@@ -122,17 +122,13 @@ def write(toolkit: Toolkit, supported: Collection[str]) -> Text:
         if declared not in prototypes or call_of(declared) not in supported:
             stubs.append(_stub(symbol, "int", [], f'unsupported("{call_of(declared)}")'))
             continue
-        prototype, arguments = _passed(
-            prototypes[declared], symbol != declared, f"{declared}_ptds" in symbols
-        )
-        result = _ADDRESS.sub("uintptr_t", prototype.result)
-        parameters = [_ADDRESS.sub("uintptr_t", each) for each in prototype.parameters]
-        head = f"{result} py_{declared}({', '.join(parameters) or 'void'});"
+        result = _ADDRESS.sub("uintptr_t", prototypes[declared].result)
+        passed = _passed(prototypes[declared], symbol != declared, f"{declared}_ptds" in symbols)
+        head = f"{result} py_{declared}({', '.join(kind for kind, _ in passed) or 'void'});"
         declarations[f'extern "Python" {head}'] = None
-        own = parameters[: len(prototypes[declared].parameters)]
-        stubs.append(
-            f"static {head}\n" + _stub(symbol, result, own, f"py_{declared}({', '.join(arguments)})")
-        )
+        parameters = [_ADDRESS.sub("uintptr_t", each) for each in prototypes[declared].parameters]
+        call = f"py_{declared}({', '.join(value for _, value in passed)})"
+        stubs.append(f"static {head}\n{_stub(symbol, result, parameters, call)}")
     codes = [int(code) for code in re.findall(r"\bcuda(?:Success|Error\w+)\s*=\s*(\d+)", types)]
     source = f"#include <cuda_runtime_api.h>\n{_frame(toolkit.error_texts(codes))}{''.join(stubs)}"
     return Text("\n".join([types, "#define CUDART_VERSION ...", *declarations]), source)
@@ -143,16 +139,18 @@ def call_of(symbol: str) -> str:
     return re.sub(r"_v\d$", "", symbol)
 
 
-def _passed(prototype: Prototype, per_thread: bool, has_implicit_stream: bool) -> tuple[Prototype, list[str]]:
-    """What Python gets. The _ptsz and _ptds forms differ only in what stream 0 means."""
+def _passed(prototype: Prototype, per_thread: bool, has_implicit_stream: bool) -> list[tuple[str, str]]:
+    """The types and values that Python gets. The _ptsz and _ptds forms differ only in what stream 0 means."""
     default = "(uintptr_t)cudaStreamPerThread" if per_thread else "0"
-    arguments = [
-        f"a{index} ? a{index} : {default}" if per_thread and each == "cudaStream_t" else f"a{index}"
-        for index, each in enumerate(prototype.parameters)
-    ]
-    if has_implicit_stream:
-        return Prototype(prototype.result, (*prototype.parameters, "cudaStream_t")), [*arguments, default]
-    return prototype, arguments
+    passed = []
+    for index, kind in enumerate(prototype.parameters):
+        if kind == "dim3":
+            passed += [("unsigned", f"a{index}.{axis}") for axis in "xyz"]
+        elif kind == "cudaStream_t":
+            passed.append(("uintptr_t", f"a{index} ? a{index} : {default}"))
+        else:
+            passed.append((_ADDRESS.sub("uintptr_t", kind), f"a{index}"))
+    return passed + [("uintptr_t", default)] * has_implicit_stream
 
 
 def _stub(symbol: str, result: str, parameters: list[str], call: str) -> str:

@@ -10,7 +10,7 @@ from arax_client.cuda_kernel import BoundKernel
 from arax_client.protocol import AS_IN_C, Launch, Load
 from arax_client.signature import Parameter, check_cuda_geometry
 from stubgen.cudart.runtime import device, modules
-from stubgen.cudart.runtime.abi import CudaError, Pointer, Struct, cuda, put, require, unsupported
+from stubgen.cudart.runtime.abi import CudaError, Pointer, cuda, put, require, unsupported
 from stubgen.cudart.runtime.context import Context, current
 from stubgen.cudart.runtime.memory import Memory, SharedBlock, host_view
 
@@ -107,7 +107,18 @@ def kernel_of(context: Context, host: int) -> Kernel:
         return kernel
 
 
-def launch(host: int, grid: Struct, block: Struct, arguments: Pointer, shared: int, handle: int) -> None:
+def launch(
+    host: int,
+    gx: int,
+    gy: int,
+    gz: int,
+    bx: int,
+    by: int,
+    bz: int,
+    arguments: Pointer,
+    shared: int,
+    handle: int,
+) -> None:
     context = current()
     streams, memory = context.streams, context.memory
     with streams.lock:
@@ -115,7 +126,7 @@ def launch(host: int, grid: Struct, block: Struct, arguments: Pointer, shared: i
         if kernel.sizes and not arguments:
             raise CudaError("InvalidValue")
         variant = kernel.only_variant or kernel.variant_for(arguments)
-        geometry = (grid.x, grid.y, grid.z, block.x, block.y, block.z, shared)
+        geometry = (gx, gy, gz, bx, by, bz, shared)
         if geometry not in variant.checked:
             kernel.check(variant, geometry)
         stream = streams.by_handle.get(handle)
@@ -168,7 +179,10 @@ def launch_with_attributes(config: Pointer, host: int, arguments: Pointer) -> No
     if config.numAttrs:
         raise unsupported("cudaLaunchKernelEx with attributes")
     stream = int(cuda.ffi.cast("uintptr_t", config.stream))
-    launch(host, config.gridDim, config.blockDim, arguments, config.dynamicSmemBytes, stream)
+    grid, block = config.gridDim, config.blockDim
+    launch(
+        host, grid.x, grid.y, grid.z, block.x, block.y, block.z, arguments, config.dynamicSmemBytes, stream
+    )
 
 
 def kernel_handle(out: Pointer, host: int) -> None:

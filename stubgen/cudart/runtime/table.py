@@ -1,7 +1,7 @@
 """The calls that the stand-in supports. Their prototypes come from CUDA's headers.
 
-A function gets addresses and handles as integers, and other pointers and structs as cffi's. A call that uses
-the default stream without naming it gets that stream as one more argument.
+A function gets addresses and handles as integers, a dim3 as three, and other pointers and structs as cffi's.
+A call that uses the default stream without naming it gets that stream as one more argument.
 """
 
 from collections.abc import Callable
