@@ -21,7 +21,7 @@ MOST_SECONDS = 900
 _encode = msgspec.msgpack.Encoder(order="deterministic").encode
 _decode = msgspec.msgpack.Decoder(Built).decode
 _disk = DiskCache("kernels")
-_turns = threading.Semaphore(max(len(os.sched_getaffinity(0)), 4))
+_turns = threading.Semaphore(max(len(os.sched_getaffinity(0)), 8))
 _idle: list["_Compiler"] = []
 
 

@@ -28,7 +28,7 @@ _BUILD_AFTER_SECONDS = 1e-3  # of launches that a better variant could have serv
 _WAIT_FROM_SECONDS = 0.2  # a launch this long waits for its variant
 _SLICE_SECONDS = 0.5
 
-_background = ThreadPoolExecutor(2, "arax-build")
+_background = ThreadPoolExecutor(32, "arax-build")  # so that none waits behind a slow one
 _unfinished: set[Future[None]] = set()
 
 
