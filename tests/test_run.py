@@ -205,6 +205,10 @@ def test_a_server_that_goes_is_an_error(build):
     assert errors.startswith("arax run: the server")
 
 
+def test_starting_up_leaves_the_heap_fresh(in_place, build):
+    assert outcome(run(in_place, build("process"), "heap")) == (0, "0 42\n", "")
+
+
 def test_a_forked_child_has_its_own_connection(in_place, build):
     assert outcome(run(in_place, build("process"), "fork")) == (0, "7 42\n", "")
 

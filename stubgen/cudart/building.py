@@ -36,7 +36,7 @@ def stand_in(toolkit: Toolkit, folder: str) -> str:
             versions = scratch / "versions"
             versions.write_text(f"{toolkit.soname} {{ global: cuda*; __cuda*; local: *; }};")
             options += [f"-Wl,--version-script={versions}", *(f"-I{each}" for each in toolkit.includes)]
-            run_compiler([*options, "-D_CFFI_NO_LIMITED_API", *_python_options()], source.getvalue())
+            run_compiler([*options, "-D_CFFI_NO_LIMITED_API", "-ldl", *_python_options()], source.getvalue())
     return str(path)
 
 

@@ -32,6 +32,8 @@ extern cudaError_t cudaProfilerStop(void);
 _ADDRESS = re.compile(r"(?:const )?void \*|\bcuda(?:Stream|Event|Kernel|Function)_t\b")
 
 _FRAME = r"""
+#include <dlfcn.h>
+#include <link.h>
 #include <pthread.h>
 #include <signal.h>
 #define EXPORT(name) __asm__(#name) __attribute__((visibility("default")))
@@ -42,7 +44,7 @@ static void before_fork(void) { forking = PyGILState_Ensure(); PyOS_BeforeFork()
 static void in_parent(void) { PyOS_AfterFork_Parent(); PyGILState_Release(forking); }
 static void in_child(void) { PyOS_AfterFork_Child(); PyGILState_Release(forking); }
 
-static void start_python(void) {
+static void *start_python(void *unused) {
     PyPreConfig early;
     PyConfig config;
     struct sigaction interrupt;
@@ -64,12 +66,23 @@ static void start_python(void) {
     sigaction(SIGINT, &interrupt, NULL);  /* importing `signal` takes it */
     pthread_atfork(before_fork, in_parent, in_child);
     PyEval_SaveThread();
+    return NULL;
 }
 
-static void start(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, start_python);
+/* Many programs rely on their first mallocs being fresh, and so zero, and a thread gets a heap of its own.
+   But a library may be calling from inside dlopen, whose lock that thread would wait for. */
+static __thread void *caller;
+static void start_once(void) {
+    Dl_info info;
+    struct link_map *file;
+    pthread_t thread;
+    int is_main = dladdr1(caller, &info, (void **)&file, RTLD_DL_LINKMAP) && !file->l_name[0];
+    if (is_main && !pthread_create(&thread, NULL, start_python, NULL)) pthread_join(thread, NULL);
+    else start_python(NULL);
 }
+
+static pthread_once_t once = PTHREAD_ONCE_INIT;
+#define start() (caller = __builtin_return_address(0), pthread_once(&once, start_once))
 
 /* The <<<...>>> of launches whose arguments are still being worked out. */
 static __thread struct launch { dim3 grid, block; size_t shared; void *stream; } launches[16];

@@ -22,6 +22,12 @@ static int through_device(int value) {
 
 int main(int argc, char **argv, char **environment) {
     std::string mode = argc > 1 ? argv[1] : "";
+    if (mode == "heap") {
+        long used = 0;
+        for (int i = 0; i < 100; i++)
+            for (volatile char *fresh = (char *)malloc(16384), *end = fresh + 16384; fresh < end;) used += !!*fresh++;
+        printf("%ld ", used);
+    }
     if (mode == "fork") {
         int status;
         pid_t child = fork();
