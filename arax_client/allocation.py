@@ -164,13 +164,13 @@ class Allocation:
         mapping = self.mapping
         memory = mapping.share(mode)
         mapping.users += 1
-        self.link.mapped.add(self)
+        self.link.mapped[self] = None  # not a call, so no interrupt can come before the `try`
         try:
             yield memory
         finally:
             mapping.users -= 1
             if not mapping.users:
-                self.link.mapped.discard(self)
+                del self.link.mapped[self]
                 self.mapping, self.usable_by = None, self.link if self.handle else None
                 next(mapping.hold, None)
 

@@ -39,7 +39,7 @@ class Link:
         self.kernels: dict[object, Any] = {}  # loaded ones, by what they were made from
         self.variables: dict[str, dict[str, Any]] = {}  # the buffers of each CUDA unit's, by name
         self.addresses = Addresses()
-        self.mapped: set[Allocation] = set()
+        self.mapped: dict[Allocation, None] = {}
         self.output: Callable[[Printed], None] = _print
         self.callbacks: dict[int, list[Callable[[], None]]] = {}  # these three serve awaiting.py
         self.awaited = threading.Event()

@@ -18,6 +18,7 @@ plain assignments just before the atomic add, so an interrupt cannot leave the t
 
 import array
 import ctypes
+import itertools
 import mmap
 import socket
 import struct
@@ -35,6 +36,8 @@ _ONE_MESSAGE = 2
 _COUNT_MASK = 0x3FFF
 _COUNTERS = 0xFFFFFFFE
 _WAKE = b"\0"
+_WITHOUT_WAITING = [(64, 64, int(socket.MSG_DONTWAIT | socket.MSG_CMSG_CLOEXEC))]
+_Rights = list[tuple[int, int, bytes]]
 _array_header = struct.Struct(">BI").pack
 
 # An acquire-release fetch-and-add. libatomic is missing from slim images; NumPy cannot run without this one.
@@ -53,6 +56,7 @@ class Rings:
         self.backlog: deque[bytes] = deque()  # messages that wait for room
         self.backlog_bytes = 0
         self.descriptors: dict[int, int] = {}  # received over the socket, by label
+        self._packets: list[tuple[bytes, _Rights, int, object]] = []
         self._memory = memory
         self._words = memoryview(memory)[:_HEADER].cast("I")
         outward, inward = int(server), int(not server)
@@ -191,15 +195,22 @@ class Rings:
 
     def read_socket(self) -> bool:
         """Like `clear_wakeups`, for a trusted peer: keeps the descriptors that it sent."""
+        packets, connected = self._packets, True
         try:
-            label, descriptors = receive_packet(self.socket, socket.MSG_DONTWAIT)
+            # Received and kept within one call, so that an interrupt cannot lose a descriptor.
+            packets.extend(itertools.starmap(self.socket.recvmsg, _WITHOUT_WAITING))
         except BlockingIOError:
-            return True
+            pass
         except OSError:
             return False
-        if descriptors:
-            self.descriptors[int.from_bytes(label)] = descriptors[0]
-        return bool(label)
+        for packet in packets.copy():
+            label, descriptors = int.from_bytes(packet[0]), _descriptors(packet[1])
+            connected = bool(packet[0])
+            if packets and packets[0] is packet:  # else another thread has dealt with it
+                if descriptors:
+                    self.descriptors[label] = descriptors[0]
+                del packets[0]
+        return connected
 
     def send_descriptor(self, label: int, descriptor: int) -> None:
         send_packet(self.socket, label.to_bytes(8), [descriptor], socket.MSG_DONTWAIT)
@@ -213,4 +224,8 @@ def send_packet(sock: socket.socket, data: bytes, descriptors: list[int], flags:
 
 def receive_packet(sock: socket.socket, flags: int = 0) -> tuple[bytes, list[int]]:
     data, rights, _, _ = sock.recvmsg(1 << 15, 64, flags | socket.MSG_CMSG_CLOEXEC)
-    return data, list(array.array("i", rights[0][2])) if rights else []
+    return data, _descriptors(rights)
+
+
+def _descriptors(rights: _Rights) -> list[int]:
+    return list(array.array("i", rights[0][2])) if rights else []

@@ -10,7 +10,7 @@ import numpy as np
 
 from arax_server.devices.backend import Backend, Window
 from arax_server.devices.cuda_transfers import Block, Copier
-from arax_server.devices.fenced.target import Built, Enqueue, Heap
+from arax_server.devices.fenced.target import Arguments, Built, Enqueue, Heap, Sizes
 from arax_server.devices.fenced.watch import STOP, Board
 from arax_server.ptx.facts import ENTRY
 
@@ -49,17 +49,13 @@ class CudaTarget:
         module.load(built.binary)
         function = module.get_function(ENTRY)
         cupy.cuda.driver.funcSetAttribute(function.ptr, _MAX_DYNAMIC_SHARED_BYTES, self.info.shared_bytes)
-        last: tuple[object, list[Any]] = None, []
 
-        def enqueue(
-            batch: Any, arguments: list[Any], grid: tuple[int, ...], block: tuple[int, ...], shared: int
-        ) -> None:
-            nonlocal last
-            known, converted = last
-            if arguments is not known:
-                converted = [_by_value(each) if isinstance(each, bytes) else each for each in arguments]
-                last = arguments, converted
-            function(grid, block, converted, shared + -shared % 16, batch.stream)
+        def enqueue(batch: Any, arguments: Arguments, grid: Sizes, block: Sizes, shared: int) -> None:
+            if arguments.converted is None:
+                arguments.converted = [
+                    _by_value(each) if isinstance(each, bytes) else each for each in arguments
+                ]
+            function(grid, block, arguments.converted, shared + -shared % 16, batch.stream)
 
         return enqueue
 

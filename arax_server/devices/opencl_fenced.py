@@ -5,6 +5,7 @@ import functools
 import mmap
 import operator
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -19,7 +20,7 @@ import pyopencl as cl
 from arax_server.devices import opencl_build
 from arax_server.devices.backend import Window
 from arax_server.devices.commands import DeviceInfo, Source
-from arax_server.devices.fenced.target import Built, Enqueue, Heap, Sizes
+from arax_server.devices.fenced.target import Arguments, Built, Enqueue, Heap, Sizes
 from arax_server.devices.fenced.watch import STOP, Board
 from arax_server.ptx.facts import ENTRY, POINTER_ARGUMENTS, Assumptions, Code
 from arax_server.ptx.ir import PARAMS, WIDTHS
@@ -67,18 +68,18 @@ def _enqueuer(program: Any, code: Code) -> Enqueue:
     )
     shared_at = kinds.index("shared") if "shared" in kinds else None
     lock = threading.Lock()
-    held: object = None  # the arguments that are set
+    held: Callable[[], object] = object  # gives the arguments that are set
     threads: tuple[int, ...] = ()
 
-    def enqueue(batch: Any, arguments: list[Any], grid: Sizes, block: Sizes, shared: int) -> None:
+    def enqueue(batch: Any, arguments: Arguments, grid: Sizes, block: Sizes, shared: int) -> None:
         nonlocal held, threads
         with lock:
-            if arguments is not held:
+            if arguments is not held():
                 if shared_at is not None:
                     arguments[shared_at] = cl.LocalMemory(shared + 16 - shared % 16)
-                held = None
+                held = object
                 kernel.set_args(*arguments)
-                held, threads = arguments, tuple(map(operator.mul, grid, block))
+                held, threads = weakref.ref(arguments), tuple(map(operator.mul, grid, block))
             batch.events.append(cl.enqueue_nd_range_kernel(batch.queue, kernel, threads, block))
 
     return enqueue
@@ -100,7 +101,7 @@ def build_binary(kernel: Kernel, assumptions: Assumptions, info: DeviceInfo) -> 
         ]
         batch, enqueue = SimpleNamespace(queue=cl.CommandQueue(context), events=[]), _enqueuer(program, code)
         for blocks in (1, 1 << 16):  # it has one form for small grids and one for large
-            enqueue(batch, arguments.copy(), (blocks, 1, 1), assumptions.block, 0)
+            enqueue(batch, Arguments(arguments), (blocks, 1, 1), assumptions.block, 0)
         batch.queue.finish()
     return code, bytes(program.binaries[0])
 

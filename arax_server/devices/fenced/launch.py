@@ -20,7 +20,7 @@ from arax_server.devices.fenced.program import (
     is_worth_waiting_for,
 )
 from arax_server.devices.fenced.proofs import Verdict
-from arax_server.devices.fenced.target import Heap
+from arax_server.devices.fenced.target import Arguments, Heap
 from arax_server.devices.fenced.watch import Scene
 from arax_server.ptx.fence import DIRECTORY_ROW
 from arax_server.ptx.ir import LOCAL, PARAMS, SHARED, WIDTHS, Input, Region
@@ -96,7 +96,7 @@ class FencedLaunch:
             facts, names, [getattr(each, "address", 0) for each in self._windows], self._regions
         )
         self._plans: dict[tuple[bytes, ...], _Plan] = {}
-        self._last: tuple[bytes | None, _Plan, list[Any]] = (None, None, [])  # type: ignore[assignment]
+        self._last: tuple[bytes | None, _Plan, Arguments] = (None, None, Arguments())  # type: ignore[assignment]
 
     def _bind(self, others: list[Window]) -> dict[tuple[str, int], Any]:
         inputs: dict[tuple[str, int], Any] = {
@@ -135,14 +135,14 @@ class FencedLaunch:
         """Whether it is now, and will stay, one bare launch."""
         return not self.waits(scalars) and self._last[0] == scalars and not self._last[1].late
 
-    def _ready(self, scalars: bytes, may_wait: bool) -> tuple[_Plan, list[Any]]:
+    def _ready(self, scalars: bytes, may_wait: bool) -> tuple[_Plan, Arguments]:
         block = self._parameters.copy()
         for target, source in self._scalar_places:
             block[target] = scalars[source]
         parameters = bytes(block)
         key = tuple(map(parameters.__getitem__, self._program.proofs.decisive))
         plan = self._plans.get(key) or self._plan(key, parameters, may_wait)
-        arguments = plan.template.copy()
+        arguments = Arguments(plan.template)
         for position, part, size in plan.parts:
             arguments[position] = parameters[part].ljust(size, b"\0")
         if plan.is_final:
@@ -210,7 +210,7 @@ class FencedLaunch:
         with self._heap.use(batch) if self._heap else contextlib.nullcontext() as heap:
             self._issue(batch, plan, arguments, temporaries or {}, heap)
 
-    def _issue(self, batch: Batch, plan: _Plan, arguments: list[Any], temporaries: Any, heap: Any) -> None:
+    def _issue(self, batch: Batch, plan: _Plan, arguments: Arguments, temporaries: Any, heap: Any) -> None:
         watch, late = batch.watched(), {("table", 0): heap}
         if any(wanted.kind == "report" for _, wanted in plan.late):
             memory, slot = watch.claim(batch.position, self._scene)
@@ -224,7 +224,7 @@ class FencedLaunch:
             if is_sliced and watch.has_ended(batch.position):
                 return
             late |= {("first_block", axis): _word(each) for axis, each in enumerate(first)}
-            given = arguments.copy()
+            given = Arguments(arguments)
             for position, wanted in plan.late:
                 given[position] = late[wanted[:2]]
             plan.variant.enqueue(batch, given, grid, self._block, self._regions[SHARED][1])

@@ -36,8 +36,17 @@ class Heap(NamedTuple):
 
 
 Sizes = tuple[int, ...]
-# Takes a batch, the arguments (the same list while they do not change), a grid, a block and shared bytes.
-Enqueue = Callable[[Any, list[Any], Sizes, Sizes, int], None]
+
+
+class Arguments(list[Any]):
+    """The same object for as long as they do not change. A variant outlives its clients, so it must not
+    keep one alive: that would keep their memory."""
+
+    converted: list[Any] | None = None  # for the backend's own use
+
+
+# Takes a batch, the arguments, a grid, a block and the bytes of shared memory.
+Enqueue = Callable[[Any, Arguments, Sizes, Sizes, int], None]
 
 
 class Target(Protocol):
