@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import sys
 from collections.abc import Sequence
 
@@ -71,7 +72,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.print_help()
         return 2
     try:
-        return int(importlib.import_module(f"arax_cli.{arguments.command}").run(arguments))
+        status = int(importlib.import_module(f"arax_cli.{arguments.command}").run(arguments))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # as in `arax status | head`; the flush at exit must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except _user_errors() as error:
         print(f"arax: {error}", file=sys.stderr)
         return 1

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -121,7 +122,7 @@ class Bench:
     def settle(self, contender: Callable[[int], object]) -> None:
         """Runs it until the server has built what it wants to, which it does in the background."""
         for _ in range(0 if self.quick else 2):
-            contender(100)
+            contender(min(100, math.ceil(_ROUND_SECONDS * 3 / _timed(contender, 1))))
             while arax.status()["building"]:
                 time.sleep(0.02)
 

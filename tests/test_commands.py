@@ -1,6 +1,7 @@
 """The `arax` command, the examples, the README's code and the benchmarks, run as a user would."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -36,6 +37,17 @@ def test_status_starts_no_server(main_server):
     result = main_server.command("status", "--address", main_server.address + "-not")
     assert (result.returncode, result.stdout) == (1, "")
     assert result.stderr.startswith("arax: no server answers")
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_status_is_quiet_when_its_reader_has_left(main_server, options):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "arax_cli", "status", "--address", main_server.address, *options]
+    with open(writer) as output:
+        result = subprocess.run(command, stdout=output, stderr=subprocess.PIPE, check=False)
+    assert result.returncode != 0
+    assert result.stderr == b""
 
 
 def test_doctor(default_server):
