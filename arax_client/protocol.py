@@ -17,7 +17,7 @@ MAX_GRAPH_STEPS = 65_536
 MAX_DIMENSIONS = 64
 
 # A buffer's logical address is the start of a slot, and a large buffer covers several.
-FIRST_ADDRESS = 1 << 44
+FIRST_ADDRESS = 3 << 43  # above where Linux puts libraries under `ulimit -s unlimited`
 SLOT_BITS = 32
 MAX_SLOTS = 1 << 20
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+from arax_client.protocol import FIRST_ADDRESS
 from arax_server.ptx.ir import Const
 from tests.ptx_model import ANY, evaluate, to_int
 
@@ -132,7 +133,7 @@ def run_thread(kernel, inputs, random):
             elif each.op == "ld":
                 result = to_int(random.choice(NUMBERS), each.types[0])
             elif each.op == "address":
-                result = (1 << 44) + sources[0]
+                result = FIRST_ADDRESS + sources[0]
             elif each.name == "setp.eq.and.u64":
                 result = sources[0] == sources[1] and sources[2]
             elif each.op != "st":

@@ -91,6 +91,11 @@ def test_per_thread_default_streams(in_place, build):
     assert outcome(run(in_place, program, "default_stream_rules", "threads")) == (0, "", "")
 
 
+def test_an_unlimited_stack_leaves_room_for_device_pointers(in_place, build):
+    script = 'ulimit -s unlimited && exec "$0" managed'
+    assert outcome(run(in_place, "sh", "-c", script, build("memory"))) == (0, "", "")
+
+
 def test_a_kernel_prints_in_its_place(in_place, build):
     assert outcome(run(in_place, build("kernels"), "printing")) == (
         0,

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import msgspec
 
+import arax_client
 from arax_client.cuda.cache import DiskCache, digest
 from arax_server import ptx
 from arax_server.devices.backend import LaunchError
@@ -63,7 +64,7 @@ class _Compiler:
 @functools.cache
 def _own_code() -> bytes:
     """What an older Arax built is not reused."""
-    folders = (Path(ptx.__file__).parent, Path(__file__).parent)
+    folders = (Path(ptx.__file__).parent, Path(__file__).parents[1], Path(arax_client.__file__).parent)
     files = sorted(file for folder in folders for file in folder.rglob("*") if file.suffix in (".py", ".cl"))
     return digest(b"".join(file.read_bytes() for file in files))
 
