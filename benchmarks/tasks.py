@@ -108,6 +108,7 @@ def tiny(bench: Bench) -> Iterator[Row]:
     if bench.device["kind"] == "opencl":
         own = arax.OpenCLKernel(direct.source(direct.AXPY.with_suffix(".cl")), "axpy")
         cases.append(("through a helper", one_by_one(own, (1,), (TINY,), (*operands(), TINY)), 1, 0.3))
+    bench.settle(cases[2][1])
     peer, *times = bench.compare(in_process, *(case[1] for case in cases))
     for (how, _, steps, least), seconds in zip(cases, times, strict=True):
         yield versus(f"Tiny kernels, {how}", seconds / steps, device.name, peer, least, rate)
