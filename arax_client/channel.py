@@ -4,6 +4,7 @@ import mmap
 import os
 import select
 import socket
+import threading
 from collections import deque
 from typing import Protocol
 
@@ -59,6 +60,7 @@ class RingChannel(ring.Rings):
         super().__init__(mmap.mmap(descriptor, ring.SIZE), sock, server=False)
         os.close(descriptor)
         self._arenas: dict[int, Bytes] = {}
+        self._mapping = threading.RLock()  # so that no thread closes a descriptor that another is mapping
         self._spinner = Spinner()
         self._poller = select.poll()
         self._poller.register(sock, select.POLLIN)
@@ -85,18 +87,20 @@ class RingChannel(ring.Rings):
 
     def arena(self, number: int) -> Bytes:
         """The server sends an arena's descriptor before the first answer that names it."""
-        while number not in self._arenas:
-            if number in self.descriptors:
-                self._arenas[number] = map_arena(self.descriptors[number])
-                os.close(self.descriptors.pop(number))
-            elif not self.read_socket():
-                raise EOFError
-        return self._arenas[number]
+        with self._mapping:
+            while number not in self._arenas:
+                if number in self.descriptors:
+                    self._arenas[number] = map_arena(self.descriptors[number])
+                    os.close(self.descriptors.pop(number))
+                elif not self.read_socket():
+                    raise EOFError
+            return self._arenas[number]
 
     def close(self) -> None:
         if self.socket.fileno() >= 0:
             self.socket.shutdown(socket.SHUT_RDWR)
-        self.abandon()
+        with self._mapping:
+            self.abandon()
 
     def abandon(self) -> None:
         self.socket.close()

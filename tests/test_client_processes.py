@@ -5,11 +5,13 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
 
 import arax_client as arax
+from arax_client import pages
 from tests.support import Server, arenas_of, device_table, eventually, open_arenas
 
 CARRIERS = pytest.mark.parametrize("shared_memory", [True, False], ids=["rings", "zeromq"])
@@ -250,3 +252,18 @@ def test_another_user_is_refused(shared_memory):
         for socket in server.folder.glob("s*"):
             socket.chmod(0o777)
         assert "belongs to user 0, and you are user 65534" in server.run(program)
+
+
+def test_threads_that_reach_a_new_arena_together_map_it_once(main_server, monkeypatch):
+    mapped = []
+
+    def slowly(descriptor):
+        mapped.append(descriptor)
+        time.sleep(0.1)
+        return pages.map_arena(descriptor)
+
+    monkeypatch.setattr("arax_client.channel.map_arena", slowly)
+    with main_server.connect(), concurrent.futures.ThreadPoolExecutor(4) as pool:
+        buffers = [arax.full(2000, number, np.int32) for number in range(4)]
+        assert [each.sum() for each in pool.map(arax.Buffer.get, buffers)] == [0, 2000, 4000, 6000]
+    assert len(mapped) == 1
